@@ -1,0 +1,1 @@
+"""What is asked: tasks, their files, their prompts and the formats of their answers."""

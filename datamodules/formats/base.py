@@ -1,0 +1,36 @@
+"""What every answer format can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from datamodules.examples import Fields
+
+
+class Parsed(NamedTuple):
+    prediction: Any
+    valid: bool
+
+
+class Format(ABC):
+    constrains: ClassVar[bool] = True
+    """Whether `continuations` describes every legal answer."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels = tuple(labels)
+
+    @abstractmethod
+    def render(self, fields: Fields, target: Any) -> str:
+        """The answer that a model is taught to give."""
+
+    @abstractmethod
+    def parse(self, fields: Fields, output: str) -> Parsed:
+        """Read an output strictly."""
+
+    def options(self, fields: Fields) -> tuple[str, ...]:
+        """Every legal answer, where they are few enough to be scored one by one."""
+        return ()
+
+    def continuations(self, fields: Fields, written: Sequence[str]) -> tuple[str, ...]:
+        """The pieces of text that may follow the pieces `written`. Empty when the answer is complete."""
+        return () if written else self.options(fields)

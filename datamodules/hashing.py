@@ -1,0 +1,26 @@
+"""Hashes that are the same on every machine."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    contents = []
+    for path in sorted(paths):
+        with path.open("rb") as file:
+            contents.append((path.name, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()))  # type: ignore[arg-type]
+    return digest(contents)
+
+
+def draw(key: str, seed: int) -> int:
+    """A random 63-bit number that depends on nothing but its arguments."""
+    return xxhash.xxh64_intdigest(key.encode(), seed) >> 1

@@ -1,0 +1,98 @@
+"""The two files of the Shopping Queries data set, which ESCI and descriptions share."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import UserError
+from datamodules.examples import Fields
+from datamodules.files.fetch import Remote, fetch
+from datamodules.files.parquet import Parquet, find_file
+from datamodules.sources.base import Source
+from datamodules.sources.cleaning import one_line, without_markup
+
+HOME = "https://github.com/amazon-science/esci-data/raw/main/shopping_queries_dataset"
+EXAMPLES = Remote(
+    f"{HOME}/shopping_queries_dataset_examples.parquet",
+    "4a735b693b4a424a6fc67f5be6e4c811495c488bbf66d02a602d308b2744263a",
+)
+PRODUCTS = Remote(
+    f"{HOME}/shopping_queries_dataset_products.parquet",
+    "25124442d064d64b26f74082d6fa09438d679efc0c183cf28d19064a2b65a265",
+)
+PRODUCT_COLUMNS = [
+    f"product_{name}" for name in ("id", "locale", "title", "brand", "color", "bullet_point", "description")
+]
+SPLITS = {"train": "train", "test": "test", "validation": "validation", "valid": "validation", "dev": "validation"}
+
+
+def _text(column: Any) -> Any:
+    return pc.utf8_trim_whitespace(column.cast(pa.string()))
+
+
+class ShoppingQueries(Source):
+    def download(self) -> Path:
+        return fetch("esci", [EXAMPLES, PRODUCTS])
+
+    @property
+    def examples_path(self) -> Path:
+        return find_file(self.path, EXAMPLES.name)
+
+    def judgements(self, *columns: str) -> pd.DataFrame:
+        """The locale's rows of task 2, as text, with `product_id`, `split` and `columns`."""
+        wanted = ["product_id", "split", *columns]
+        table = Parquet(self.examples_path, [*wanted, "product_locale", "large_version"]).read()
+        locales = pc.utf8_lower(_text(table["product_locale"]))
+        in_task = pc.is_in(pc.utf8_lower(_text(table["large_version"])), pa.array(["1", "true"]))
+        table = table.filter(pc.and_(pc.equal(locales, self.settings.locale), in_task))
+        if not len(table):
+            raise UserError(
+                f"{self.examples_path} has no row with locale '{self.settings.locale}' and large_version 1. "
+                f"Its locales are: {', '.join(sorted(pc.unique(locales).drop_null().to_pylist()))}. "
+                "Choose one with --set locale=..."
+            )
+        rows = pa.table({name: _text(table[name]) for name in wanted}).to_pandas()
+        for name in wanted:
+            if empty := int((rows[name].fillna("") == "").sum()):
+                raise UserError(f"{self.examples_path}: '{name}' is empty in {empty} rows. Fill or remove them.")
+        return rows.assign(split=self.spelt_out(rows["split"], SPLITS, "split"))
+
+    def spelt_out(self, values: pd.Series, spellings: dict[str, str], kind: str) -> pd.Series:
+        result = values.str.lower().map(spellings)
+        if (strays := values[result.isna()]).size:
+            raise UserError(
+                f"{self.examples_path} has the unknown {kind} '{strays.iloc[0]}' in column '{values.name}'. "
+                f"Change it to one of: {', '.join(spellings)} (in any letter case)."
+            )
+        return result
+
+    def products(self, ids: set[str]) -> Iterator[tuple[str, Fields]]:
+        """Stream the locale's products with these ids, each once."""
+        waiting = set(ids)
+        for batch in Parquet(find_file(self.path, PRODUCTS.name), PRODUCT_COLUMNS).batches():
+            batch = batch.filter(pc.equal(pc.utf8_lower(_text(batch["product_locale"])), self.settings.locale))
+            wanted = pa.array([id_ in waiting for id_ in _text(batch["product_id"]).to_pylist()], pa.bool_())
+            for product in batch.filter(wanted).to_pylist():
+                if (id_ := one_line(product["product_id"])) in waiting:
+                    waiting.remove(id_)
+                    yield id_, _fields(product)
+        if waiting:
+            raise UserError(
+                f"{PRODUCTS.name} in {self.path} lacks {len(waiting)} of the judged products in locale "
+                f"'{self.settings.locale}', such as {min(waiting)}. Add them, or remove their judgements."
+            )
+
+
+def _fields(product: dict[str, Any]) -> Fields:
+    bullets = map(without_markup, str(product["product_bullet_point"] or "").splitlines())
+    return {
+        "title": one_line(product["product_title"]),
+        "brand": one_line(product["product_brand"]),
+        "color": one_line(product["product_color"]),
+        "bullets": [bullet for bullet in bullets if bullet],
+        "description": without_markup(product["product_description"]),
+    }
