@@ -90,6 +90,8 @@ def fair_shares(lengths: Sequence[int], budget: int) -> list[int]:
 
 def cut(parts: Parts, budget: int, token_ends: Callable[[str], Sequence[int]]) -> Parts:
     """Fit the parts that may be cut into `budget` tokens. `token_ends` says where a text's tokens end."""
+    if sum(len(part.text.encode()) + 1 for part in parts if part.may_cut) <= budget:
+        return parts  # No token is shorter than a byte.
     ends = {index: token_ends(part.text) for index, part in enumerate(parts) if part.may_cut}
     shares = fair_shares([len(positions) for positions in ends.values()], budget)
     result = list(parts)

@@ -1,7 +1,7 @@
 """What every answer format can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from datamodules.examples import Fields
@@ -34,3 +34,7 @@ class Format(ABC):
     def continuations(self, fields: Fields, written: Sequence[str]) -> tuple[str, ...]:
         """The pieces of text that may follow the pieces `written`. Empty when the answer is complete."""
         return () if written else self.options(fields)
+
+    def longest(self, fields: Fields, size: Callable[[tuple[str, ...], bool], int]) -> int:
+        """A bound on any legal answer's size. `size` measures the largest of some pieces, first or not."""
+        return size(self.options(fields), True) if self.options(fields) else 0

@@ -1,7 +1,7 @@
 """A BIO tag for each of the example's `tokens`, written as `(token, tag)` pairs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from datamodules.examples import Fields
 from datamodules.formats.base import Format, Parsed
@@ -15,6 +15,7 @@ class Tags(Format):
         super().__init__(labels)
         self.tags = (OUTSIDE, *(f"{place}-{kind}" for kind in labels for place in "BI"))
         self._tag = re.compile(rf"\s*,\s*({'|'.join(map(re.escape, self.tags))})(?=[\s,)]|$)\s*")
+        self._any_tag = tuple(f" {tag})" for tag in self.tags)
         self._after = {
             f" {before})": tuple(
                 f" {tag})" for tag in self.tags if not tag.startswith("I-") or tag[2:] == before[2:]
@@ -57,6 +58,12 @@ class Tags(Format):
         number, tag_is_next = divmod(len(written), 2)
         if tag_is_next:
             return self._after[written[-2] if number else f" {OUTSIDE})"]
-        if number == len(fields["tokens"]):
-            return ()
-        return (f"{' ' if number else ''}({fields['tokens'][number]},",)
+        return (_opening(fields, number),) if number < len(fields["tokens"]) else ()
+
+    def longest(self, fields: Fields, size: Callable[[tuple[str, ...], bool], int]) -> int:
+        numbers = range(len(fields["tokens"]))
+        return sum(size((_opening(fields, n),), n == 0) for n in numbers) + len(numbers) * size(self._any_tag, False)
+
+
+def _opening(fields: Fields, number: int) -> str:
+    return f"{' ' if number else ''}({fields['tokens'][number]},"

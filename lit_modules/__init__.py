@@ -1,0 +1,1 @@
+"""Who answers: language models, baselines and the token engine that they run on."""

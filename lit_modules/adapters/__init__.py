@@ -1,0 +1,1 @@
+"""Checkpoints, and merges of LoRA adapters."""

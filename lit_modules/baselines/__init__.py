@@ -1,0 +1,1 @@
+"""Systems to compare a tuned language model with."""

@@ -1,0 +1,68 @@
+"""What the fully fine-tuned baselines share."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from datamodules.errors import UserError
+from datamodules.examples import Example
+from datamodules.prompts import Parts, cut, joined, question
+from datamodules.task import Task
+from lit_modules.engine.encode import text_tokenizer, token_ends
+from lit_modules.learner import Learner
+from lit_modules.pretrained import Pretrained
+
+
+class FineTuned(Learner):
+    """Every weight is trained, in float32, with bfloat16 activations where the hardware has them."""
+
+    def load(self, pretrained: Pretrained, auto_class: Any, **options: Any) -> None:
+        if self.settings.load_in_8bit:
+            raise UserError(f"'{self.name}' trains every weight, which 8 bits rule out. Use --set load_in_8bit=false.")
+        self.pretrained, self.auto_class = pretrained, auto_class
+        self.tokenizer = pretrained.tokenizer(split_special_tokens=True)
+        if self.tokenizer.pad_token_id is None:
+            raise UserError(f"'{pretrained.name}' has no pad token, so it does not suit '{self.name}'. Change --model.")
+        self.network = pretrained.load(auto_class, dtype=torch.float32, **options)
+        positions = getattr(self.network.config, "max_position_embeddings", None)
+        # RoBERTa spends two positions on padding.
+        self.max_length = min(self.settings.max_length, positions - 2 if positions else self.settings.max_length)
+        self._counter = text_tokenizer(self.tokenizer)
+
+    def lines(self, task: Task, example: Example) -> tuple[str, bool]:
+        """The prompt's input without its instruction, and whether it was cut."""
+        parts = question(task.settings.prompt, example)
+        ends = cache(partial(token_ends, self._counter, self.max_length))
+        fixed = sum(len(ends(part.text)) for part in parts if not part.may_cut)
+        budget = max(0, min(task.settings.text_tokens or self.max_length, self.max_length - fixed - 8))
+        short: Parts = cut(parts, budget, ends)
+        return joined(short), short != parts
+
+    def batches(self, rows: Sequence[Sequence[int]], tokens: int) -> Iterator[list[int]]:
+        """Numbers of rows of like length, which come to about `tokens` once padded."""
+        order = sorted(range(len(rows)), key=lambda number: -len(rows[number]))
+        while order:
+            count = max(1, tokens // len(rows[order[0]]))
+            yield order[:count]
+            order = order[count:]
+
+    def padded(self, rows: Sequence[Sequence[int]], filler: int) -> Tensor:
+        width = max(map(len, rows))
+        return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=self.device)
+
+    def inputs(self, encoded: Any, batch: list[int]) -> dict[str, Tensor]:
+        return {
+            name: self.padded([rows[number] for number in batch], self.tokenizer.pad_token_id if name == "input_ids" else 0)
+            for name, rows in encoded.items()
+        }
+
+    def save(self, folder: Path) -> None:
+        self.network.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def restore(self, folder: Path) -> None:
+        self.network = Pretrained(str(folder), "", folder).load(self.auto_class, dtype=torch.float32)

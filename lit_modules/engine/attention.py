@@ -1,0 +1,169 @@
+"""Attention for the engine's two layouts of tokens, plugged into stock models through `AttentionInterface`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from lit_modules.engine.tree import Tree
+
+NAME = "aislebench"
+ALIGN = 16
+"""Lengths are rounded up to this, since each new matrix shape costs a kernel set-up."""
+
+
+class UnsupportedAttention(Exception):
+    """The model asks for something that the engine's attention does not do."""
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    layout: "TreeLayout | RowLayout | None" = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    extras = [attention_mask, *(options.get(name) for name in ("softcap", "s_aux", "position_bias"))]
+    if layout is None or any(extra is not None for extra in extras) or key.shape != value.shape:
+        raise UnsupportedAttention
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    # Layouts take and give [tokens, heads, width].
+    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    return layout.attend(module.layer_idx, query, key, value, scale, dropout)[None], None
+
+
+AttentionInterface.register(NAME, _attention)
+
+
+def aligned(length: int, step: int = ALIGN) -> int:
+    return -(-length // step) * step
+
+
+def _additive(visible: np.ndarray, groups: int, like: Tensor) -> Tensor:
+    """[batch, queries, keys] as a mask for `_by_key_head` queries."""
+    hidden = torch.from_numpy(~visible).to(like.device)
+    mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    return mask.repeat_interleave(groups, dim=1)[:, None]
+
+
+def _by_key_head(query: Tensor, batch: int, key_heads: int) -> Tensor:
+    """Stack the query heads that share a key head, so that keys are never copied per head."""
+    groups, width = query.shape[1] // key_heads, query.shape[2]
+    return query.reshape(batch, -1, key_heads, groups, width).transpose(1, 2).reshape(batch, key_heads, -1, width)
+
+
+def _by_token(output: Tensor, heads: int) -> Tensor:
+    batch, key_heads, _, width = output.shape
+    return output.reshape(batch, key_heads, -1, heads // key_heads, width).transpose(1, 2).reshape(-1, heads, width)
+
+
+class TreeLayout:
+    """One tree, after an optional prefix whose keys and values are known.
+
+    A block of consecutive nodes sees only itself and its first node's ancestors. Attending block by
+    block makes the cost grow with the size of the pack, where a dense mask would grow with its square.
+    """
+
+    def __init__(self, tree: Tree, prefix: Tensor | None = None, keep: bool = False) -> None:
+        """`prefix` is [layers, 2, tokens, key heads, width], as `kept` gives it."""
+        self.prefix, self._keep = prefix, keep
+        self._kept: list[Tensor] = []
+        self.layers_seen: list[int] = []
+        offset, size = (0 if prefix is None else prefix.shape[2]), len(tree)
+        self.tokens, self.positions = tree.tokens, tree.depths + offset
+
+        # Blocks grow with depth, which bounds the copies of each key at about five.
+        blocks = -(-size // max(32, int(self.positions.max()) // 4))
+        block = aligned(-(-size // blocks), 8)
+        starts = np.arange(0, size, block)
+        ends = np.concatenate([np.full(offset, size), tree.ends])
+        nodes = np.arange(-offset, size)
+        seen = [np.flatnonzero((nodes < start + block) & (ends > start)) for start in starts]
+        self._keys = np.zeros((len(starts), aligned(max(map(len, seen)))), dtype=np.int64)
+        real = np.zeros(self._keys.shape, dtype=bool)
+        for number, keys in enumerate(seen):
+            self._keys[number, : len(keys)], real[number, : len(keys)] = keys, True
+        queries = np.minimum(starts[:, None] + np.arange(block), size - 1)[:, :, None]
+        self._visible = real[:, None] & (nodes[self._keys][:, None] <= queries) & (queries < ends[self._keys][:, None])
+        self._tensors: tuple[Tensor, Tensor] | None = None
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        (size, heads, width), key_heads = query.shape, key.shape[1]
+        blocks, block, _ = self._visible.shape
+        self.layers_seen.append(layer)
+        if self._keep:
+            self._kept += [key, value]
+        if self.prefix is not None:
+            key, value = torch.cat([self.prefix[layer, 0], key]), torch.cat([self.prefix[layer, 1], value])
+        if self._tensors is None:
+            rows = self._keys[:, None] * key_heads + np.arange(key_heads)[:, None]
+            index = torch.from_numpy(rows.reshape(-1)).to(query.device)
+            self._tensors = index, _additive(self._visible, heads // key_heads, query)
+        index, mask = self._tensors
+        key, value = (
+            functional.embedding(index, tensor.reshape(-1, width)).view(blocks, key_heads, -1, width)
+            for tensor in (key, value)
+        )
+        query = _by_key_head(functional.pad(query, (0, 0, 0, 0, 0, blocks * block - size)), blocks, key_heads)
+        if query.is_cpu:  # On blocks this small, two products beat the CPU's fused kernel.
+            weights = ((query * scale) @ key.mT).add_(mask).softmax(-1)
+            output = functional.dropout(weights, dropout, training=dropout > 0) @ value
+        else:
+            output = functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+        return _by_token(output, heads)[:size]
+
+    def kept(self) -> Tensor:
+        return torch.stack(self._kept).unflatten(0, (-1, 2))
+
+
+class RowLayout:
+    """A few new tokens for each row of a preallocated cache. The rows share one prefix, stored once."""
+
+    def __init__(self, cache: Tensor, prefix: Tensor | None, lengths: list[int], feeds: list[list[int]]) -> None:
+        """`cache` is [layers, 2, rows, key heads, tokens, width] and holds `lengths` tokens of each row."""
+        counts, cached = np.array([len(feed) for feed in feeds]), np.array(lengths)
+        rows = np.repeat(np.arange(len(feeds)), counts)
+        firsts = counts.cumsum() - counts
+        steps = np.arange(len(rows)) - firsts[rows]
+        self.prefix, self.offset = prefix, (0 if prefix is None else prefix.shape[2])
+        self.tokens, self.positions = np.concatenate(feeds), cached[rows] + steps + self.offset
+
+        width = int(counts.max())
+        padded_steps = np.minimum(np.arange(width), counts[:, None] - 1)
+        length = min(aligned(int((cached + counts).max())), cache.shape[4])
+        self._cache = cache[:, :, : len(feeds), :, :length]
+        self._visible = np.arange(-self.offset, length) <= (cached[:, None] + padded_steps)[:, :, None]
+        self._rows, self._places, self._padded, self._unpadded = (
+            torch.from_numpy(array.reshape(-1)).to(cache.device)
+            for array in (rows, cached[rows] + steps, firsts[:, None] + padded_steps, rows * width + steps)
+        )
+        self._ragged = len(rows) < len(feeds) * width
+        self._mask: Tensor | None = None
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        keys, values = self._cache[layer]
+        keys[self._rows, :, self._places], values[self._rows, :, self._places] = key, value
+        (rows, key_heads, _, width), heads = keys.shape, query.shape[1]
+        if self._mask is None:
+            self._mask = _additive(self._visible, heads // key_heads, query)
+        query = _by_key_head((query.index_select(0, self._padded) if self._ragged else query) * scale, rows, key_heads)
+        scores = (keys @ query.mT).mT  # In this order the product reads the cache where it lies.
+        if self.prefix is None:
+            output = (scores + self._mask).softmax(-1) @ values
+        else:
+            shared_keys, shared_values = self.prefix[layer].transpose(1, 2)
+            shared = query.transpose(0, 1).reshape(key_heads, -1, width) @ shared_keys.mT
+            scores = torch.cat([shared.unflatten(1, (rows, -1)).transpose(0, 1), scores], dim=-1)
+            weights = scores.add_(self._mask).softmax(-1)
+            shared = weights[..., : self.offset].transpose(0, 1).reshape(key_heads, -1, self.offset) @ shared_values
+            output = weights[..., self.offset :].contiguous() @ values
+            output += shared.unflatten(1, (rows, -1)).transpose(0, 1)
+        output = _by_token(output, heads)
+        return output.index_select(0, self._unpadded) if self._ragged else output

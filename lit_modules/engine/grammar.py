@@ -1,0 +1,49 @@
+"""What a format allows next, token by token."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lit_modules.engine.tree import Tokens
+
+Trie = dict[int, Any]
+"""Each token leads to another trie, or to the piece of text that it completes."""
+
+
+def trie_of(pieces: Sequence[str], piece_tokens: Sequence[Tokens]) -> Trie:
+    root: Trie = {}
+    for piece, tokens in zip(pieces, piece_tokens, strict=True):
+        node = root
+        for token in tokens[:-1]:
+            node = node.setdefault(token, {})
+        node[tokens[-1]] = piece
+    return root
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A place in a legal answer."""
+
+    trie_after: Callable[[tuple[str, ...]], Trie]
+    written: tuple[str, ...]
+    allowed: Trie
+    """Empty when the answer is complete."""
+
+    @classmethod
+    def start(cls, trie_after: Callable[[tuple[str, ...]], Trie]) -> "Cursor":
+        return cls(trie_after, (), trie_after(()))
+
+    def after(self, token: int) -> "Cursor":
+        node = self.allowed[token]
+        if isinstance(node, dict):
+            return Cursor(self.trie_after, self.written, node)
+        written = (*self.written, node)
+        return Cursor(self.trie_after, written, self.trie_after(written))
+
+    def forced(self) -> Tokens:
+        """The tokens that leave no choice."""
+        tokens, cursor = [], self
+        while len(cursor.allowed) == 1:
+            tokens.append(next(iter(cursor.allowed)))
+            cursor = cursor.after(tokens[-1])
+        return tokens

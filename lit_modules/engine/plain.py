@@ -1,0 +1,74 @@
+"""The same answers from plain batches, for models to which a tree mask does not apply."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from lit_modules.engine.runner import Runner
+from lit_modules.engine.score import option_scores
+from lit_modules.engine.tree import Tokens
+from lit_modules.engine.writer import Writer
+
+ROWS = 16
+
+
+def generate(runner: Runner, writers: Sequence[Writer], closers: Tokens) -> Iterator[Writer]:
+    def length(writer: Writer) -> int:
+        return len(writer.prompt) + len(writer.tokens)
+
+    ordered = sorted(writers, key=length)
+    # Not every recurrent model ignores padding on the left, so their batches need none.
+    stateful = getattr(runner.model, "_is_stateful", False)
+    for _, group in groupby(ordered, key=lambda writer: stateful and length(writer)):
+        alike = list(group)
+        for start in range(0, len(alike), ROWS):
+            batch = alike[start : start + ROWS]
+            for writer in batch:
+                _score(runner, writer, closers)
+            _write(runner, batch)
+            yield from batch
+
+
+def _score(runner: Runner, writer: Writer, closers: Tokens) -> None:
+    sequences, counts = [writer.prompt + option for option in writer.options], [len(o) + 1 for o in writer.options]
+    writer.scores = [0.0] * len(sequences)
+    for pack, logits in runner.last_logits(sequences, counts):
+        rows = np.split(np.arange(len(logits)), np.cumsum([counts[number] for number in pack[:-1]], dtype=int))
+        scores = option_scores(logits, rows, [writer.options[number] for number in pack], closers)
+        for number, score in zip(pack, scores, strict=True):
+            writer.scores[number] = score
+
+
+def _write(runner: Runner, writers: Sequence[Writer]) -> None:
+    """Let `generate` run the model while the writers choose the tokens."""
+    starts = [len(writer.tokens) for writer in writers]
+    rows = [writer.prompt + writer.tokens for writer in writers]
+    width = max(map(len, rows))
+
+    def choose(ids: Tensor, logits: Tensor) -> Tensor:
+        best, chosen = logits.argmax(-1).tolist(), torch.full_like(logits, -torch.inf)
+        for row, writer in enumerate(writers):
+            place = starts[row] + ids.shape[1] - width
+            if place == len(writer.tokens) and not writer.done:
+                writer.push(writer.choose(best[row], logits, row))
+            chosen[row, writer.tokens[place] if place < len(writer.tokens) else 0] = 0
+        return chosen
+
+    def finished(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
+        return runner.tensor([writer.done for writer in writers])
+
+    runner.use_attention(ours=False)
+    runner.model.generation_config = GenerationConfig()  # The model's own may sample or penalise repeats.
+    with runner.precision():
+        runner.model.generate(
+            input_ids=runner.tensor([[0] * (width - len(row)) + row for row in rows]),
+            attention_mask=runner.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows]),
+            max_new_tokens=max(writer.limit - len(writer.tokens) for writer in writers),
+            logits_processor=[choose],
+            stopping_criteria=[finished],
+            pad_token_id=0,
+        )

@@ -1,0 +1,114 @@
+"""What every trained system shares: the optimiser step, the schedule and validation."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import MeanMetric, Metric
+
+from datamodules.examples import Example
+from datamodules.hashing import draw
+from datamodules.module import Step
+from datamodules.task import Task
+from lit_modules.settings import SystemSettings
+from lit_modules.system import System
+
+
+def learning_rate(settings: SystemSettings, step: int, steps: int) -> float:
+    warmup = math.ceil(settings.warmup * steps)
+    if step < warmup:
+        return settings.learning_rate * (step + 1) / warmup
+    done = (step - warmup) / max(1, steps - warmup)
+    decay = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+    return settings.learning_rate * decay[settings.schedule]
+
+
+def token_weights(examples: Sequence[Example], lengths: Sequence[int]) -> list[float]:
+    """The weight of each example's answer tokens in a step's loss.
+
+    The loss is the mean over a task's tokens. In a mix each task counts by its share of the examples,
+    so that long answers do not drown short ones.
+    """
+    rows, tokens = Counter(example.task for example in examples), Counter[str]()
+    for example, length in zip(examples, lengths, strict=True):
+        tokens[example.task] += length
+    return [rows[example.task] / len(examples) / max(1, tokens[example.task]) for example in examples]
+
+
+class Learner(System):
+    def __init__(self, name: str, settings: SystemSettings, tasks: Mapping[str, Task]) -> None:
+        super().__init__(name, settings, tasks)
+        self.automatic_optimization = False  # A step is several packs, each with its own backward pass.
+        self.validation_metrics: Mapping[str, Metric] = {}
+        self.validation_loss = MeanMetric()
+        self.history: list[dict[str, float]] = []
+        self.steps = 0
+        self.steps_done = 0
+
+    def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
+        """Parts whose sum is the mean loss of `examples`."""
+        raise NotImplementedError
+
+    def start_learning(self) -> None:
+        """Create the weights to be trained, if loading did not."""
+
+    def save(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    def restore(self, folder: Path) -> None:
+        """Take on the weights that `save` wrote."""
+        raise NotImplementedError
+
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        weights, settings = list(self.trainable().values()), self.settings
+        if settings.optimizer == "paged_adamw_8bit":
+            from bitsandbytes.optim import PagedAdamW8bit
+
+            return PagedAdamW8bit(weights, settings.learning_rate, weight_decay=settings.weight_decay)
+        return torch.optim.AdamW(weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+
+    def on_train_epoch_start(self) -> None:
+        self.train()  # from_pretrained leaves dropout off, and Lightning keeps the mode that it finds.
+
+    def training_step(self, step: Step, index: int) -> None:
+        # Rate and dropout follow from the step's number, so a resumed run needs no other state.
+        torch.manual_seed(draw(str(step.number), self.settings.seed))
+        rate = learning_rate(self.settings, step.number, self.steps)
+        optimizer: Any = self.optimizers()
+        for group in optimizer.optimizer.param_groups:
+            group["lr"] = rate
+        total = torch.zeros((), device=self.device)
+        for loss in self.losses(step.examples):
+            self.manual_backward(loss)
+            total += loss.detach()
+        weights = [weight for group in optimizer.optimizer.param_groups for weight in group["params"]]
+        torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        self.steps_done = step.number + 1
+        self._record({"train/loss": total.item(), "train/learning_rate": rate})
+
+    def validation_step(self, step: Step, index: int) -> None:
+        task, examples = self.tasks[step.examples[0].task], step.examples
+        self.validation_loss.update(torch.stack(list(self.losses(examples))).sum(), len(examples))
+        answers = self.answer(task, examples)[: len(examples)]
+        self.validation_metrics[task.name].update([answer.sample(self.name) for answer in answers])
+
+    def on_validation_epoch_end(self) -> None:
+        values = {"validation/loss": float(self.validation_loss.compute())}
+        self.validation_loss.reset()
+        for task, metric in self.validation_metrics.items():
+            values |= {f"validation/{task}/{name}": value for name, value in metric.compute().items()}
+            metric.reset()
+        self._record({name: float(value) for name, value in values.items()})
+
+    def _record(self, values: dict[str, float]) -> None:
+        self.log_dict(values, batch_size=1)
+        self.history.append({"step": self.steps_done, **values})

@@ -1,0 +1,1 @@
+"""A causal language model, with or without a LoRA adapter."""

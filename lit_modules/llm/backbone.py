@@ -1,0 +1,94 @@
+"""A causal model and its adapter, on the device and in the precision where they stay."""
+
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from datamodules.errors import UserError, first_line
+from lit_modules.adapters.factors import read_adapter
+from lit_modules.engine.encode import Encoder
+from lit_modules.engine.runner import Runner
+from lit_modules.hardware import device_of, dtype_of, mixed_precision
+from lit_modules.pretrained import Pretrained
+from lit_modules.settings import SystemSettings
+
+
+class Backbone:
+    """Not a torch module, so that no Trainer moves it, casts it or writes it into a checkpoint."""
+
+    def __init__(self, pretrained: Pretrained, settings: SystemSettings) -> None:
+        self.settings = settings
+        tokenizer = pretrained.tokenizer()
+        self.model, report = pretrained.load(
+            AutoModelForCausalLM,
+            dtype=getattr(torch, dtype_of(settings)),
+            device_map={"": device_of(settings)},
+            output_loading_info=True,
+            **({"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if settings.load_in_8bit else {}),
+        )
+        config = self.model.config.get_text_config()
+        if report["missing_keys"] or not getattr(config, "is_decoder", True):
+            raise UserError(
+                f"'{pretrained.name}' is not a whole causal language model. "
+                "Pass one to --model, or use --method bert for an encoder and --method t5 for an encoder-decoder."
+            )
+        ends = self.model.generation_config.eos_token_id
+        self.encoder = Encoder(
+            tokenizer,
+            min(settings.max_length, getattr(config, "max_position_embeddings", None) or settings.max_length),
+            ends if isinstance(ends, list) else [ends],
+        )
+        self.runner = Runner(self.model, settings.engine)
+        self.adapted: Any = None
+
+    def new_adapter(self) -> None:
+        from peft import LoraConfig
+
+        lora = self.settings.lora
+        self._attach(
+            LoraConfig(
+                r=lora.rank,
+                lora_alpha=lora.alpha,
+                lora_dropout=lora.dropout,
+                target_modules=lora.targets,
+                task_type="CAUSAL_LM",
+            ),
+            "Mend lora.targets.",
+        )
+
+    def load_adapter(self, folder: Path) -> None:
+        from peft import get_peft_model_state_dict, set_peft_model_state_dict
+
+        config, weights = read_adapter(folder)
+        cure = f"The adapter in {folder} was made for another model. Pass its own base to --model."
+        self._attach(config, cure)
+        needed = get_peft_model_state_dict(self.adapted, save_embedding_layers=False)
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        strays = [name for name, weight in needed.items() if shapes.get(name) != weight.shape]
+        if strays := strays or set_peft_model_state_dict(self.adapted, weights).unexpected_keys:
+            raise UserError(f"The weight {strays[0]} does not fit. {cure}")
+
+    def _attach(self, config: Any, cure: str) -> None:
+        from peft import get_peft_model
+
+        try:
+            self.adapted = get_peft_model(self.model, config)
+        except ValueError as error:
+            raise UserError(f"LoRA does not fit the model: {first_line(error)} {cure}") from error
+        self.runner.precision = partial(mixed_precision, self.settings)
+        for module in self.model.modules():
+            if hasattr(module, "cast_input_dtype_enabled"):
+                module.cast_input_dtype_enabled = False  # Autocast would only cast it back.
+        if self.settings.gradient_checkpointing:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.eval()
+
+    def fold(self) -> None:
+        """Add the adapter into the weights, where it costs no time. 8-bit weights are too coarse to hold it."""
+        if self.adapted is not None and not getattr(self.model, "is_quantized", False):
+            self.adapted.merge_and_unload()
+            self.adapted, self.runner.precision = None, nullcontext
