@@ -121,7 +121,9 @@ class ShopDataModule(LightningDataModule):
         return self.loader(batches, "train")
 
     def val_dataloader(self) -> DataLoader:
-        return self.loader([chunk for name in self.tasks for chunk in self.chunks(name, "validation")], "validation")
+        return self.loader(
+            [chunk for name in self.tasks for chunk in self.chunks(name, "validation")], "validation"
+        )
 
     def predict_dataloader(self) -> DataLoader:
         return self.loader([chunk for name in self.tasks for chunk in self.chunks(name, "test")], "test")

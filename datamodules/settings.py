@@ -9,7 +9,13 @@ Size = PositiveInt | Literal["all"]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        hide_input_in_errors=True,
+    )
 
 
 class PromptSettings(Section):
@@ -36,7 +42,6 @@ class FormatSettings(Section):
 
 
 class TaskSettings(Section):
-    about: str = ""
     source: str
     """The reader, as `module:Class`."""
     format: FormatSettings
@@ -60,4 +65,3 @@ class TaskSettings(Section):
     @classmethod
     def _lower_case(cls, locale: str) -> str:
         return locale.strip().lower()
-

@@ -11,6 +11,7 @@ from datamodules import splits
 from datamodules.errors import UserError
 from datamodules.examples import Example, Examples
 from datamodules.formats import make_format
+from datamodules.hashing import digest
 from datamodules.prompts import Part, Parts, Prompt, question
 from datamodules.settings import TaskSettings
 from datamodules.sources.base import Source
@@ -38,7 +39,9 @@ class Task:
         self.leaks = len(index) - sum(map(len, self.pools.values()))
         """Rows left out because they would give a held-out answer away."""
         if self.pools["test"].empty:
-            raise UserError(f"{self.source.path} has no test rows for {name}. Add some, or choose other data.")
+            raise UserError(
+                f"{self.source.path} has no test rows for {name}. Add some, or choose other data."
+            )
 
     def keep_out(self, other: "Task") -> None:
         """Never learn from a product that `other` is tested on."""
@@ -73,19 +76,27 @@ class Task:
 
     def prompt(self, example: Example) -> Prompt:
         wording, (questions, answers) = self.settings.prompt, self._shots
-        return Prompt(wording.instruction.strip(), (*questions, question(wording, example)), answers, wording.cue)
+        return Prompt(
+            wording.instruction.strip(), (*questions, question(wording, example)), answers, wording.cue
+        )
 
     def answer(self, example: Example) -> str:
         return self.format.render(example.fields, example.target)
+
+    def fingerprint(self) -> str:
+        return digest([self.train.fingerprint(), self.test.fingerprint()])
 
     def summary(self) -> dict[str, Any]:
         """How many rows are used of how many, and a fingerprint of those used."""
         chosen = {"train": self.train, "validation": self.validation, "test": self.test}
         return {
-            "data": self.settings.data,
             "leaks_removed": self.leaks,
             **{
-                split: {"used": len(rows), "available": len(self.pools[split]), "fingerprint": rows.fingerprint()}
+                split: {
+                    "used": len(rows),
+                    "available": len(self.pools[split]),
+                    "fingerprint": rows.fingerprint(),
+                }
                 for split, rows in chosen.items()
             },
         }

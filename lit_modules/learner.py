@@ -14,6 +14,7 @@ from datamodules.examples import Example
 from datamodules.hashing import draw
 from datamodules.module import Step
 from datamodules.task import Task
+from lit_modules.quantization import bitsandbytes
 from lit_modules.settings import SystemSettings
 from lit_modules.system import System
 
@@ -69,10 +70,12 @@ class Learner(System):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         weights, settings = list(self.trainable().values()), self.settings
         if settings.optimizer == "paged_adamw_8bit":
-            from bitsandbytes.optim import PagedAdamW8bit
-
-            return PagedAdamW8bit(weights, settings.learning_rate, weight_decay=settings.weight_decay)
-        return torch.optim.AdamW(weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+            return bitsandbytes().optim.PagedAdamW8bit(
+                weights, settings.learning_rate, weight_decay=settings.weight_decay
+            )
+        return torch.optim.AdamW(
+            weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
+        )
 
     def on_train_epoch_start(self) -> None:
         self.train()  # from_pretrained leaves dropout off, and Lightning keeps the mode that it finds.

@@ -28,6 +28,19 @@ class EngineSettings(Section):
     drafts: bool = True
 
 
+class MergeSettings(Section):
+    weights: list[float] | None = None
+    """One per adapter. By default they are equal and sum to 1."""
+    rank: PositiveInt | None = None
+    """The rank after SVD. By default, the largest of the adapters' for `svd`, else the sum of them."""
+    density: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The share of each update that TIES and DARE keep."""
+    examples: PositiveInt = 64
+    """For `tuned`: validation examples per task."""
+    epochs: PositiveInt = 2
+    learning_rate: PositiveFloat = 0.1
+
+
 class Endpoint(Section):
     url: str
     model: str | None = None
@@ -79,11 +92,16 @@ class SystemSettings(Section):
     gradient_checkpointing: bool = False
     lora: LoraSettings = LoraSettings()
     engine: EngineSettings = EngineSettings()
+    merging: MergeSettings = MergeSettings()
 
     api: str | None = None
     """A URL, or a name from `endpoints`."""
     endpoints: dict[str, Endpoint] = {}
     requests: RequestSettings = RequestSettings()
+
+    @property
+    def trains(self) -> bool:
+        return self.learns and not self.adapter
 
     @property
     def endpoint(self) -> Endpoint:

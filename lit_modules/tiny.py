@@ -17,7 +17,14 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "bert": ("BertModel", SIZE),
     "t5": (
         "T5ForConditionalGeneration",
-        {"d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+        {
+            "d_model": 64,
+            "d_kv": 16,
+            "d_ff": 128,
+            "num_layers": 2,
+            "num_heads": 4,
+            "decoder_start_token_id": 0,
+        },
     ),
 }
 CHAT_TEMPLATE = (
@@ -40,7 +47,9 @@ def _build(architecture: str, folder: Path) -> None:
     tokenizer = _tokenizer(architecture)
     class_name, size = ARCHITECTURES[architecture]
     model_class = getattr(transformers, class_name)
-    config = model_class.config_class(vocab_size=len(tokenizer), pad_token_id=0, bos_token_id=1, eos_token_id=2, **size)
+    config = model_class.config_class(
+        vocab_size=len(tokenizer), pad_token_id=0, bos_token_id=1, eos_token_id=2, **size
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model_class(config).save_pretrained(folder)

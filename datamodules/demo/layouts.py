@@ -54,7 +54,11 @@ def _shopping_queries(folder: Path, products: list[Product], random: Random) -> 
 
 def _queryner(folder: Path, random: Random) -> None:
     queries = pd.DataFrame(tagged_queries(1300, random), columns=["tokens", "ner_tags"])
-    for split, rows in {"train": queries[:1000], "validation": queries[1000:1100], "test": queries[1100:]}.items():
+    for split, rows in {
+        "train": queries[:1000],
+        "validation": queries[1000:1100],
+        "test": queries[1100:],
+    }.items():
         rows.to_parquet(folder / f"{split}-00000-of-00001.parquet", index=False)
 
 
@@ -64,7 +68,9 @@ def _amasum(folder: Path, products: list[Product], random: Random) -> None:
         for split, item in zip(splits, random.sample(products, len(splits)), strict=True):
             record = {
                 "website_summaries": [{"verdict": item.verdict}],
-                "customer_reviews": [{"text": text, "helpful_votes": votes} for text, votes in item.reviews(random)],
+                "customer_reviews": [
+                    {"text": text, "helpful_votes": votes} for text, votes in item.reviews(random)
+                ],
                 "product_meta": {"title": item.title},
             }
             archive.writestr(f"min_10_max_100_revs_filt_complete/{split}/{item.id}.json", json.dumps(record))

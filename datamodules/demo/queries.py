@@ -10,7 +10,9 @@ from datamodules.demo.catalogue import BRANDS, COLORS, KINDS, MATERIALS, Product
 RESULTS_PER_QUERY = {"E": 3, "S": 2, "C": 2, "I": 2}
 
 
-def judged_queries(products: list[Product], random: Random) -> Iterator[tuple[str, list[tuple[Product, str]]]]:
+def judged_queries(
+    products: list[Product], random: Random
+) -> Iterator[tuple[str, list[tuple[Product, str]]]]:
     for kind, wish in product(KINDS, COLORS + BRANDS):
         by_label = defaultdict(list)
         for item in products:
@@ -33,7 +35,11 @@ def _label(kind: str, wish: str, item: Product) -> str:
 
 def tagged_queries(count: int, random: Random) -> list[tuple[list[str], list[str]]]:
     before = {"condition": ("used", "new"), "creator": BRANDS, "color": COLORS, "material": MATERIALS}
-    after = {"department": ("for kids", "for women"), "price": ("under 20", "on sale"), "quantity": ("2 pack",)}
+    after = {
+        "department": ("for kids", "for women"),
+        "price": ("under 20", "on sale"),
+        "quantity": ("2 pack",),
+    }
     queries: dict[tuple[str, ...], list[str]] = {}
     while len(queries) < count:
         slots = {**before, "core_product_type": tuple(KINDS), **after}

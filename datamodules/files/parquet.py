@@ -13,8 +13,8 @@ BATCH_ROWS = 8192
 
 
 def find_file(folder: Path, pattern: str) -> Path:
-    """The file in `folder`, or in a folder just below it, as in a clone of the publisher's repository."""
-    found = sorted(folder.glob(pattern)) or sorted(folder.glob(f"*/{pattern}"))
+    """The file in `folder`, or up to two folders below it, as in a clone of the publisher's repository."""
+    found = next(filter(None, (sorted(folder.glob("*/" * depth + pattern)) for depth in range(3))), [])
     if not found:
         raise UserError(f"{folder} holds no {pattern}. Pass the folder that does, or use --data official.")
     if len(found) > 1:
@@ -48,7 +48,9 @@ class Parquet:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         with self._reading():
-            for batch in self.file.iter_batches(BATCH_ROWS, columns=[self._names[name] for name in self.columns]):
+            for batch in self.file.iter_batches(
+                BATCH_ROWS, columns=[self._names[name] for name in self.columns]
+            ):
                 yield batch.rename_columns(self.columns)
 
     @contextmanager

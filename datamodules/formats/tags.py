@@ -62,7 +62,9 @@ class Tags(Format):
 
     def longest(self, fields: Fields, size: Callable[[tuple[str, ...], bool], int]) -> int:
         numbers = range(len(fields["tokens"]))
-        return sum(size((_opening(fields, n),), n == 0) for n in numbers) + len(numbers) * size(self._any_tag, False)
+        return sum(size((_opening(fields, n),), n == 0) for n in numbers) + len(numbers) * size(
+            self._any_tag, False
+        )
 
 
 def _opening(fields: Fields, number: int) -> str:

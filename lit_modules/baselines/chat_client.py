@@ -31,7 +31,10 @@ class ChatClient:
         self._key = os.environ.get(endpoint.key_env, "").strip()
         # The client itself waits out Retry-After, and backs off after a 429, a 5xx or a time-out.
         self._client = OpenAI(
-            base_url=endpoint.url, api_key=self._key or "none", max_retries=settings.retries, timeout=settings.timeout
+            base_url=endpoint.url,
+            api_key=self._key or "none",
+            max_retries=settings.retries,
+            timeout=settings.timeout,
         )
         self._cache = cache_folder("replies")
         self._turn, self._next_start = threading.Lock(), 0.0
@@ -89,7 +92,9 @@ class ChatClient:
                 "Raise max_new_tokens, or the limit in the endpoint's `params`.",
             )
         if not isinstance(text, str) or (reason != "stop" and not text.strip()):
-            raise self._failure(f"sent a reply with no answer in it (finish reason: {reason}).", "Check the server.")
+            raise self._failure(
+                f"sent a reply with no answer in it (finish reason: {reason}).", "Check the server."
+            )
         return Reply(
             text=self._without_key(text),
             hit_limit=reason == "length",

@@ -34,7 +34,9 @@ class Classifier(FineTuned):
             ignore_mismatched_sizes=True,  # A model tuned for other classes gets a new head.
         )
 
-    def _encode(self, examples: Sequence[Example]) -> tuple[Any, list[dict[int, int]], list[tuple[str, bool]]]:
+    def _encode(
+        self, examples: Sequence[Example]
+    ) -> tuple[Any, list[dict[int, int]], list[tuple[str, bool]]]:
         """The inputs, the position of each word's first token, and each text with whether it was cut."""
         options = {"truncation": True, "max_length": self.max_length}
         if not self.tags_words:
@@ -45,10 +47,18 @@ class Classifier(FineTuned):
         words = [[f" {token}" for token in example.fields["tokens"]] for example in examples]
         encoded = self.tokenizer(words, is_split_into_words=True, **options)
         firsts = [
-            {word: place for place, word in reversed(list(enumerate(encoded.word_ids(row)))) if word is not None}
+            {
+                word: place
+                for place, word in reversed(list(enumerate(encoded.word_ids(row))))
+                if word is not None
+            }
             for row in range(len(words))
         ]
-        return encoded, firsts, [("".join(own).strip(), bool(encoded[row].overflowing)) for row, own in enumerate(words)]
+        return (
+            encoded,
+            firsts,
+            [("".join(own).strip(), bool(encoded[row].overflowing)) for row, own in enumerate(words)],
+        )
 
     def _logits(self, encoded: Any) -> Iterator[tuple[list[int], Tensor]]:
         for batch in self.batches(encoded["input_ids"], self.settings.engine.pack_tokens):
@@ -66,18 +76,26 @@ class Classifier(FineTuned):
             else:
                 names = [examples[number].target for number in batch]
             targets = logits.new_tensor([self.classes.index(name) for name in names]).long()
-            yield functional.cross_entropy(logits, targets, reduction="sum") / (sum(map(len, firsts)) or len(examples))
+            yield functional.cross_entropy(logits, targets, reduction="sum") / (
+                sum(map(len, firsts)) or len(examples)
+            )
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
         encoded, firsts, texts = self._encode(examples)
         answers = {}
         for batch, logits in self._logits(encoded):
-            for number, best, scores in zip(batch, logits.argmax(-1).tolist(), logits.log_softmax(-1), strict=True):
-                answer = answers[number] = Answer(examples[number], None, prompt_tokens=len(encoded["input_ids"][number]))
+            for number, best, scores in zip(
+                batch, logits.argmax(-1).tolist(), logits.log_softmax(-1), strict=True
+            ):
+                answer = answers[number] = Answer(
+                    examples[number], None, prompt_tokens=len(encoded["input_ids"][number])
+                )
                 answer.prompt, answer.prompt_cut = texts[number]
                 if self.tags_words:
                     tags = {word: self.classes[best[place]] for word, place in firsts[number].items()}
-                    answer.prediction = [tags.get(word, OUTSIDE) for word in range(len(answer.example.fields["tokens"]))]
+                    answer.prediction = [
+                        tags.get(word, OUTSIDE) for word in range(len(answer.example.fields["tokens"]))
+                    ]
                 else:
                     answer.prediction = self.classes[best]
                     answer.scores = dict(zip(self.classes, scores.tolist(), strict=True))

@@ -73,7 +73,9 @@ class Lead(Floor):
     formats = ("text",)
 
     def guess(self, example: Example) -> str:
-        return " ".join(re.split(r"(?<=[.!?]) ", review, maxsplit=1)[0] for review in self.field(example, "reviews")[:2])
+        return " ".join(
+            re.split(r"(?<=[.!?]) ", review, maxsplit=1)[0] for review in self.field(example, "reviews")[:2]
+        )
 
 
 class CopyBullets(Floor):

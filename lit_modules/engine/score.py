@@ -22,12 +22,16 @@ def answer_losses(
         yield functional.cross_entropy(logits.float(), targets, reduction="none") @ scale
 
 
-def option_scores(logits: Tensor, rows: Sequence[np.ndarray], options: Sequence[Tokens], closers: Tokens) -> list[float]:
+def option_scores(
+    logits: Tensor, rows: Sequence[np.ndarray], options: Sequence[Tokens], closers: Tokens
+) -> list[float]:
     """The log-probability of writing each option and then stopping.
 
     `rows` names, for each option, the row of `logits` that predicts each of its tokens, and then its end.
     """
     log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
     scores = log_probabilities[:, closers].logsumexp(-1)[[int(path[-1]) for path in rows]].cpu().numpy()
-    steps = log_probabilities[np.concatenate([path[:-1] for path in rows]), np.concatenate(options)].cpu().numpy()
+    steps = (
+        log_probabilities[np.concatenate([path[:-1] for path in rows]), np.concatenate(options)].cpu().numpy()
+    )
     return (scores + np.add.reduceat(steps, np.cumsum([0, *map(len, options[:-1])]))).tolist()

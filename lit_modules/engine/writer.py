@@ -64,7 +64,16 @@ class Writer:
 
     def held_to_format(self) -> "Writer":
         """The constrained twin of a free answer. The two agree up to the first illegal token."""
-        twin = Writer(self.prompt, self.limit, self.is_over, (), self.cursor, True, self.tokens[: self.legal], self.legal)
+        twin = Writer(
+            self.prompt,
+            self.limit,
+            self.is_over,
+            (),
+            self.cursor,
+            True,
+            self.tokens[: self.legal],
+            self.legal,
+        )
         twin._skip_forced()
         return twin
 
@@ -83,7 +92,10 @@ class Writer:
         text = self.prompt + self.tokens
         for place in range(self._indexed, len(text)):
             self._followers[tuple(text[place - NGRAM : place])] = place
-        came_true = self._expected is not None and text[self._indexed :] == text[self._expected :][: len(text) - self._indexed]
+        came_true = (
+            self._expected is not None
+            and text[self._indexed :] == text[self._expected :][: len(text) - self._indexed]
+        )
         self._streak = self._streak + len(text) - self._indexed if came_true else 0
         self._indexed = len(text)
         self._expected = self._followers.get(tuple(text[-NGRAM:]))

@@ -14,6 +14,7 @@ from lit_modules.engine.encode import Encoder
 from lit_modules.engine.runner import Runner
 from lit_modules.hardware import device_of, dtype_of, mixed_precision
 from lit_modules.pretrained import Pretrained
+from lit_modules.quantization import bitsandbytes
 from lit_modules.settings import SystemSettings
 
 
@@ -23,12 +24,18 @@ class Backbone:
     def __init__(self, pretrained: Pretrained, settings: SystemSettings) -> None:
         self.settings = settings
         tokenizer = pretrained.tokenizer()
+        if settings.load_in_8bit:
+            bitsandbytes()
         self.model, report = pretrained.load(
             AutoModelForCausalLM,
             dtype=getattr(torch, dtype_of(settings)),
             device_map={"": device_of(settings)},
             output_loading_info=True,
-            **({"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if settings.load_in_8bit else {}),
+            **(
+                {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+                if settings.load_in_8bit
+                else {}
+            ),
         )
         config = self.model.config.get_text_config()
         if report["missing_keys"] or not getattr(config, "is_decoder", True):
@@ -75,6 +82,7 @@ class Backbone:
     def _attach(self, config: Any, cure: str) -> None:
         from peft import get_peft_model
 
+        bitsandbytes()  # PEFT imports it whenever it is installed.
         try:
             self.adapted = get_peft_model(self.model, config)
         except ValueError as error:

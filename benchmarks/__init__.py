@@ -1,0 +1,16 @@
+"""How it is judged. `run`, `study`, `compare`, `merge`, `score` and `publish` mirror the command line."""
+
+from typing import Any
+
+from datamodules.errors import UserError
+
+__all__ = ["UserError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `lightning --help` needs nothing but argparse.
+    if name in ("run", "study", "compare", "merge", "score", "publish"):
+        from benchmarks import commands
+
+        return getattr(commands, name)
+    raise AttributeError(f"module 'benchmarks' has no attribute '{name}'")

@@ -1,0 +1,105 @@
+"""The `lightning` program: a table from each command to its function in `benchmarks.commands`."""
+
+import os
+import sys
+from argparse import SUPPRESS, ArgumentParser
+from collections.abc import Sequence
+from typing import Any
+
+from datamodules.errors import UserError
+
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "name": {"help": "a study from `lightning tasks`, or `all`"},
+    "runs": {"nargs": "+", "metavar": "RUN", "help": "run folders, or a study's folder"},
+    "folder": {"metavar": "RUN", "help": "a run folder"},
+    "adapters": {"nargs": "+", "metavar": "ADAPTER", "help": "checkpoints or PEFT folders"},
+    "--task": {"metavar": "T[,T...]", "help": "several tasks train one adapter on their mix"},
+    "--method": {"metavar": "M", "help": "a method from `lightning tasks` (default: lora)"},
+    "--profile": {"metavar": "P", "help": "smoke, quick (the default) or paper"},
+    "--model": {"metavar": "NAME|DIR", "help": "a hub name, a folder, or the model's name at --api"},
+    "--data": {"action": "append", "metavar": "demo|official|PATH", "help": "repeat as TASK=PATH for a mix"},
+    "--adapter": {"metavar": "DIR", "help": "score this checkpoint and train nothing"},
+    "--api": {"metavar": "URL", "help": "an OpenAI-compatible server, or a name from `endpoints`"},
+    "--train-size": {"metavar": "N", "help": "training examples per task, or `all`"},
+    "--limit": {"metavar": "N", "help": "test on a seeded sample of this size, or `all`"},
+    "--epochs": {"metavar": "N"},
+    "--seed": {"metavar": "N", "help": "moves the training, never the test sample"},
+    "--dtype": {"choices": ["float32", "bfloat16"], "help": "default: as the hardware allows"},
+    "--wandb": {"metavar": "PROJECT", "help": "send the results to Weights & Biases"},
+    "--config": {"metavar": "FILE", "help": "settings in YAML"},
+    "--set": {"action": "append", "metavar": "KEY=VALUE", "help": "any setting, such as lora.rank=8"},
+    "--dry-run": {"action": "store_true", "help": "check everything and show the plan"},
+    "--out": {"metavar": "DIR", "help": "the folder to write"},
+    "--html": {"metavar": "FILE", "help": "also write a self-contained page"},
+    "--seeds": {"type": int, "metavar": "N", "help": "repeat every run with this many seeds"},
+    "--format": {"choices": ["table", "markdown", "csv", "latex"]},
+    "--against": {
+        "choices": ["all", "first"],
+        "help": "test all pairs (the default), or each against the first",
+    },
+    "--weights": {"metavar": "W,W...", "help": "one per adapter (default: equal, summing to 1)"},
+    "--rank": {"metavar": "N", "help": "reduce the result to this rank by SVD"},
+    "--density": {"metavar": "D", "help": "the share that ties and dare keep (default: 0.5)"},
+}
+DATA = "--task --profile --data --train-size --limit --seed --config --set"
+RUN = f"{DATA} --method --model --adapter --api --epochs --dtype --wandb --dry-run --out"
+COMMANDS = {
+    "run benchmark": ("run", "train and score one method", f"{RUN} --html"),
+    "run study": ("study", "run a grid of benchmarks and compare them", f"name {RUN} --seeds --html"),
+    "compare": (
+        "compare",
+        "one table of runs, with paired tests",
+        "runs --html --format --against --config --set",
+    ),
+    "merge": (
+        "merge",
+        "merge LoRA adapters into one",
+        "adapters --method --out --weights --rank --density --task --data --profile --seed --dtype --config --set",
+    ),
+    "score": ("score", "score a run's samples again, without a model", "folder --config --set"),
+    "publish": ("publish", "send finished runs to Weights & Biases", "runs --wandb"),
+    "tasks": ("tasks", "list tasks, methods, profiles and studies", "--config"),
+    "data": ("data", "fetch, check, count and preview a task's data", f"{DATA} --method"),
+}
+OVERRIDES: dict[tuple[str, str], dict[str, Any]] = {
+    ("merge", "--method"): {"help": "mean (the default), factor-mean, ties, dare, svd or tuned"},
+    ("merge", "--task"): {"help": "for tuned: the tasks to fit on (default: the adapters')"},
+    ("publish", "--wandb"): {"required": True},
+}
+
+
+def parser() -> ArgumentParser:
+    top = ArgumentParser(prog="lightning", description="Benchmark language models on e-commerce tasks.")
+    groups = {"": top.add_subparsers(required=True, metavar="COMMAND")}
+    groups["run"] = (
+        groups[""]
+        .add_parser("run", help="run a benchmark or a study")
+        .add_subparsers(required=True, metavar="WHAT")
+    )
+    for words, (function, summary, arguments) in COMMANDS.items():
+        group, _, word = words.rpartition(" ")
+        command = groups[group].add_parser(word, help=summary, description=summary, argument_default=SUPPRESS)
+        command.set_defaults(function=function)
+        for name in arguments.split():
+            command.add_argument(name, **ARGUMENTS[name] | OVERRIDES.get((words, name), {}))
+    return top
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(parser().parse_args(arguments))
+    from benchmarks import commands
+
+    try:
+        getattr(commands, options.pop("function"))(**options)
+    except BrokenPipeError:  # As after `| head`. Python would complain again while closing the stream.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        print(f"Error: cannot use {error.filename}: {error.strerror}. Choose another path.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        return 130
+    return 0

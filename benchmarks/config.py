@@ -1,0 +1,211 @@
+"""From tasks.yaml, a --config file and flags to the settings of one run."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.layers import Layer, assignment, built_in, flattened, merged, nested, read_yaml, validated
+from benchmarks.settings import RunSettings
+from datamodules.errors import UserError, unknown
+from datamodules.settings import TaskSettings
+from lit_modules.adapters.card import Card, read_card
+from lit_modules.settings import Endpoint
+
+SECTIONS = ("tasks", "methods", "profiles", "studies")
+KEYS = {*RunSettings.model_fields, *TaskSettings.model_fields, *SECTIONS, "about"}
+LANGUAGE_MODEL = "lit_modules.llm.module:LanguageModel"
+FLOORS_ONLY = "lit_modules.baselines.floors:Floor"
+
+
+def names(value: Any) -> list[str]:
+    """`a,b` or a list, without repeats."""
+    parts = value if isinstance(value, list | tuple) else str(value or "").split(",")
+    return list(dict.fromkeys(filter(None, (str(part).strip() for part in parts))))
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, in rising order of precedence."""
+
+    config: Layer = field(default_factory=dict)
+    cell: Layer = field(default_factory=dict)
+    flags: Layer = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: str | os.PathLike | None = None, set: Any = (), **flags: Any) -> "Request":
+        """`flags` are settings by name. `set` holds more, as `key=value` texts or by dotted key."""
+        more = (
+            [nested(set)]
+            if isinstance(set, Mapping)
+            else map(assignment, [set] if isinstance(set, str) else set or ())
+        )
+        given = {
+            key: os.fspath(value) if isinstance(value, Path) else value
+            for key, value in flags.items()
+            if value is not None
+        }
+        data = given.pop("data", [])
+        request = cls(read_yaml(Path(config)) if config else {}, {}, merged(nested(given), *more))
+        request = replace(request, flags=merged(*map(request._data_layer, _listed(data)), request.flags))
+        request.check()
+        return request
+
+    def _data_layer(self, entry: str) -> Layer:
+        task, equals, path = entry.partition("=")
+        if equals and task in self.declared("tasks"):
+            return {"tasks": {task: {"data": path}}}
+        if equals and task.isidentifier() and not Path(entry).exists():
+            raise unknown("task in --data", task, self.declared("tasks"))
+        return {"data": entry}
+
+    @property
+    def layers(self) -> tuple[Layer, Layer, Layer]:
+        return self.config, self.cell, self.flags
+
+    def declared(self, section: str) -> Layer:
+        return merged(*(_section(layer, section) for layer in (built_in(), *self.layers)))
+
+    def chosen(self, key: str) -> Any:
+        return merged(*self.layers).get(key)
+
+    def check(self) -> None:
+        """A misspelt name is an error even where this run would not have read it."""
+        for layer in (*self.layers, *self.declared("profiles").values()):
+            self._check_scope(layer)
+
+    def _check_scope(self, layer: Layer) -> None:
+        for key in layer.keys() - KEYS:
+            raise unknown("setting", key, KEYS)
+        for section, kind, needs in (("tasks", "task", "source"), ("methods", "method", "module")):
+            known = [name for name, entry in self.declared(section).items() if needs in entry]
+            for name, entry in _section(layer, section).items():
+                if name not in known:
+                    raise unknown(f"{kind} (a new one needs `{needs}`)", name, known)
+                self._check_scope(entry)
+
+
+def _listed(data: Any) -> list[str]:
+    if isinstance(data, Mapping):
+        return [f"{task}={path}" for task, path in data.items()]
+    return [str(entry) for entry in (data if isinstance(data, list | tuple) else [data])]
+
+
+def _section(layer: Layer, section: str) -> Layer:
+    entries = layer.get(section) or {}
+    if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
+        hint = " To choose what to run, use `task` or `method`." if section in ("tasks", "methods") else ""
+        raise UserError(f"`{section}` must map each name to its settings.{hint}")
+    return entries
+
+
+def _scoped(layer: Layer, task: str, method: str) -> Iterator[Layer]:
+    """A layer's settings for all, for the task, for the method, and for the two together."""
+    for_task = _section(layer, "tasks").get(task, {})
+    scopes = (
+        layer,
+        for_task,
+        _section(layer, "methods").get(method, {}),
+        _section(for_task, "methods").get(method, {}),
+    )
+    for scope in scopes:
+        yield {key: value for key, value in scope.items() if key not in (*SECTIONS, "about")}
+
+
+def _pick(request: Request, section: str, kind: str, name: Any) -> str:
+    if str(name) not in request.declared(section):
+        raise unknown(kind, name, request.declared(section))
+    return str(name)
+
+
+def resolve(request: Request) -> RunSettings:
+    defaults = built_in()["defaults"]
+    adapter = request.chosen("adapter")
+    card = read_card(Path(str(adapter)).expanduser()) if adapter else None
+    tasks = names(request.chosen("task")) or list(card.prompts if card else ())
+    if not tasks:
+        raise UserError(f"Name a task with --task: {', '.join(request.declared('tasks'))}.")
+    profile_name = _pick(request, "profiles", "profile", request.chosen("profile") or defaults["profile"])
+    profile = request.declared("profiles")[profile_name]
+    method = request.chosen("method") or (card.method if card else profile.get("method", defaults["method"]))
+    method = _pick(request, "methods", "method", method)
+    keep_out = [name for name in sorted(names(request.chosen("keep_out"))) if name not in tasks]
+
+    task_settings, shared = {}, {}
+    for task in (_pick(request, "tasks", "task", name) for name in tasks + keep_out):
+        stock = {section: built_in()[section] for section in ("tasks", "methods")}
+        presets = merged(*(scope for layer in (stock, profile) for scope in _scoped(layer, task, method)))
+        asked = merged(*(scope for layer in request.layers for scope in _scoped(layer, task, method)))
+        brought = _brought_by(card, task, asked) if card else {}
+        values = merged(presets, brought, asked)
+        own = {key: values.pop(key) for key in list(values) if key in TaskSettings.model_fields}
+        task_settings[task] = validated(TaskSettings, own | {"data": _place(own.get("data", "demo"))})
+        if task in tasks:
+            shared[task] = values
+    values = _agreed(shared) | {
+        "task": tasks,
+        "keep_out": keep_out,
+        "method": method,
+        "profile": profile_name,
+    }
+    settings = validated(RunSettings, values | {"tasks": task_settings})
+    return _checked(settings, request, card)
+
+
+def _place(data: Any) -> str:
+    return data if data in ("demo", "official") else str(Path(str(data)).expanduser().resolve())
+
+
+def _brought_by(card: Card, task: str, asked: Layer) -> Layer:
+    """An adapter's own base and prompt."""
+    prompt = card.prompts.get(task, {})
+    theirs = flattened({key: prompt[key] for key in ("prompt", "format") if key in prompt})
+    for key, value in flattened(asked).items():
+        if theirs.get(key, value) != value:
+            raise UserError(
+                f"The adapter was trained with another '{key}' for {task}. Leave that setting out."
+            )
+    loading = {key: card.training[key] for key in ("load_in_8bit", "max_length") if key in card.training}
+    return {"model": card.base.model, "revision": card.base.revision, **loading, **prompt}
+
+
+def _agreed(by_task: Mapping[str, Layer]) -> Layer:
+    (first, values), *others = by_task.items()
+    for other, their_values in others:
+        ours, theirs = flattened(values), flattened(their_values)
+        for key in ours.keys() | theirs.keys():
+            if ours.get(key) != theirs.get(key):
+                raise UserError(
+                    f"{first} and {other} ask for different values of '{key}'. Choose one with --set {key}=..."
+                )
+    return values
+
+
+def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunSettings:
+    """Refuse settings that conflict, and spell out paths, so that config.yaml works from any folder."""
+    changes: Layer = {}
+    if settings.trains and any(settings.tasks[task].shots for task in settings.task):
+        raise UserError(f"'{settings.method}' trains, so it takes no shots. Use --method few-shot.")
+    if card:
+        if settings.module != card.training.get("module", LANGUAGE_MODEL):
+            raise UserError(
+                f"{settings.adapter} was trained by '{card.method}', not '{settings.method}'. Leave --method out."
+            )
+        for flag in request.flags.keys() & {"train_size", "epochs"}:
+            raise UserError(
+                f"--adapter trains nothing, so --{flag.replace('_', '-')} conflicts with it. Leave one out."
+            )
+        changes["adapter"] = str(Path(str(settings.adapter)).expanduser().resolve())
+    if settings.api:
+        if settings.learns or card or settings.module != LANGUAGE_MODEL:
+            raise UserError("--api serves only --method zero-shot or few-shot, with no adapter.")
+        if settings.api not in settings.endpoints:
+            if settings.endpoints and "/" not in settings.api:
+                raise unknown("endpoint", settings.api, settings.endpoints)
+            validated(Endpoint, {"url": settings.api}, "api.")
+        if settings.endpoint.model and "model" not in request.flags | request.cell:
+            changes["model"] = settings.endpoint.model
+    elif settings.model and (folder := Path(settings.model).expanduser()).is_dir():
+        changes["model"] = str(folder.resolve())
+    return settings.model_copy(update=changes)

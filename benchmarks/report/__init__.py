@@ -1,0 +1,1 @@
+"""Results for people: tables, the HTML page and W&B."""

@@ -1,0 +1,99 @@
+"""A run, its data and the catalogue of tasks, as the terminal shows them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from benchmarks.settings import Prices
+
+
+def grid(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, padding=(0, 1))
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*("" if cell is None else str(cell) for cell in row))
+    return table
+
+
+def with_interval(estimate: Mapping[str, float], sign: str = "") -> str:
+    return f"{estimate['value']:{sign}.3f} [{estimate['low']:{sign}.3f},{estimate['high']:{sign}.3f}]"
+
+
+def price_per_thousand(result: Mapping[str, Any], remote: bool, prices: Prices) -> float | None:
+    """A server charges by the token, and a local model by the hour."""
+    cost = result["cost"]
+    if not remote:
+        total = None if prices.device_hour is None else prices.device_hour * cost["predict_seconds"] / 3600
+    elif prices.million_prompt_tokens is None or prices.million_output_tokens is None:
+        total = None
+    else:
+        total = (
+            prices.million_prompt_tokens * cost["prompt_tokens"]
+            + prices.million_output_tokens * cost["output_tokens"]
+        ) / 1e6
+    return None if total is None else total * 1000 / result["n"]
+
+
+def rows_line(rows: Mapping[str, Any], trained: Mapping[str, Any] | None = None) -> str:
+    train, test = trained or rows["train"], rows["test"]
+    line = (
+        f"Used {train['used']:,} of {train['available']:,} training rows "
+        f"and {test['used']:,} of {test['available']:,} test rows."
+    )
+    return line + (
+        f" Left out {rows['leaks_removed']:,} rows that overlap a held-out split."
+        if rows["leaks_removed"]
+        else ""
+    )
+
+
+def run_report(run: Any, prices: Prices) -> Iterator[Any]:
+    """`run` is a `Results`."""
+    for task, rows in run["rows"].items():
+        results = [result for result in run["results"] if result["task"] == task]
+        if not results:
+            continue
+        metrics = list(results[0]["metrics"])
+        model = "" if results[0]["floor"] else f", {run.settings.model}"
+        yield f"\n{task} on {results[0]['data']}{model}"
+        yield grid(
+            ["system", "decoding", *metrics],
+            (
+                [
+                    result["system"] + " (floor)" * result["floor"],
+                    result["decoding"],
+                    *(with_interval(result["metrics"][name]) for name in metrics),
+                ]
+                for result in results
+            ),
+        )
+        first = results[0]
+        if "f1" in metrics:
+            yield grid(
+                [f"type ({first['system']})", "precision", "recall", "f1", "spans"],
+                (
+                    [kind, *(f"{row[name]:.3f}" for name in ("precision", "recall", "f1")), row["support"]]
+                    for kind, row in first["by_class"].items()
+                ),
+            )
+        trained = (run["card"] or {}).get("examples", {}).get(task)
+        yield f"{rows_line(rows, trained)} The 95% intervals resample {first['groups']:,} groups."
+        if not first["floor"]:
+            yield _cost_line(first, price_per_thousand(first, bool(run.settings.api), prices))
+    if checkpoint := next((result["checkpoint"] for result in run["results"] if result["checkpoint"]), None):
+        yield f"Checkpoint: {checkpoint}"
+    yield f"Run: {run.folder}"
+
+
+def _cost_line(result: Mapping[str, Any], price: float | None) -> str:
+    cost = result["cost"]
+    return (
+        f"Cut {result['prompts_cut']:,} prompts; {result['outputs_at_limit']:,} outputs hit their limit.\n"
+        f"Cost: {cost['fit_seconds']:.1f} s to fit, {cost['predict_seconds']:.1f} s to predict, "
+        f"{cost['prompt_tokens']:,} prompt and {cost['output_tokens']:,} output tokens, "
+        f"{cost['peak_memory_mb']:,.0f} MB at the peak"
+        + ("." if price is None else f", {price:.4g} per 1,000 predictions.")
+    )

@@ -1,0 +1,139 @@
+"""The run folder."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from benchmarks.layers import flattened, merged, read_yaml, validated
+from benchmarks.scoring.metrics import Sample
+from benchmarks.settings import RunSettings
+from datamodules.errors import UserError, first_line
+from datamodules.files.cache import atomic, write_json, write_text
+from datamodules.hashing import digest
+
+FORMAT = 1
+CONFIG, SAMPLES, RESULTS = "config.yaml", "samples.jsonl", "results.json"
+
+
+def default_folder(settings: RunSettings) -> Path:
+    return Path("runs", f"{'+'.join(settings.task)}-{settings.method}-{digest(settings.identity())[:10]}")
+
+
+def _saved_settings(folder: Path) -> RunSettings:
+    config = read_yaml(folder / CONFIG)
+    return validated(RunSettings, merged(config, *config.pop("methods", {}).values()))
+
+
+class Results(dict[str, Any]):
+    """The content of a finished run's `results.json`, with the way to the rest of its folder."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).resolve()
+        try:
+            super().__init__(json.loads((self.folder / RESULTS).read_bytes()))
+            version = int(self["format"])
+        except OSError as error:
+            raise UserError(
+                f"{folder} is not a finished run: it has no {RESULTS}. Pass a folder from runs/, or finish the run."
+            ) from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{self.folder / RESULTS} is damaged ({first_line(error)}). Restore it, or run again."
+            ) from error
+        if version > FORMAT:
+            raise UserError(
+                f"{folder} has format {version}, which is newer than {FORMAT}. Upgrade aislebench."
+            )
+
+    @cached_property
+    def settings(self) -> RunSettings:
+        return _saved_settings(self.folder)
+
+    def samples(self) -> Iterator[Sample]:
+        path, count = self.folder / SAMPLES, 0
+        try:
+            with path.open("rb") as file:
+                for line in filter(bytes.strip, file):
+                    count += 1
+                    yield json.loads(line)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot read sample {count} of {path}: {first_line(error)}. Restore the file."
+            ) from error
+        if count != (expected := sum(result["n"] for result in self["results"])):
+            raise UserError(f"{path} has {count} samples, and {RESULTS} counts {expected}. Restore the file.")
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: RunSettings, inputs: dict[str, Any]) -> None:
+        """`inputs` fingerprints what the settings only name: the data, the model and the adapter."""
+        self.path, self.settings, self.inputs = path, settings, inputs
+        self.progress = path / "progress"
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / RESULTS).exists()
+
+    def check(self) -> None:
+        """Refuse a folder that holds anything but this same run."""
+        cure = "Pass another folder to --out, or delete this one."
+        if self.path.is_file():
+            raise UserError(f"{self.path} is a file. {cure}")
+        if self.finished:
+            results = Results(self.path)
+            inputs = {key: results.get(key) for key in self.inputs}
+        elif (self.progress / "inputs.json").exists():
+            inputs = json.loads((self.progress / "inputs.json").read_bytes())
+        elif any((self.path / name).exists() for name in (CONFIG, SAMPLES)) or any(
+            self.progress.glob("[!.]*")
+        ):
+            raise UserError(f"{self.path} holds files that this run would overwrite. {cure}")
+        else:
+            return
+        # Settings come first, since a changed setting often changes the inputs too.
+        pairs = [(inputs, self.inputs)]
+        if (self.path / CONFIG).exists():
+            pairs.insert(0, (_saved_settings(self.path).identity(), self.settings.identity()))
+        for before, now in ((flattened(old), flattened(new)) for old, new in pairs):
+            changes = [
+                f"{key} was {before.get(key)} and is now {now.get(key)}"
+                for key in before | now
+                if before.get(key) != now.get(key)
+            ]
+            if changes:
+                raise UserError(f"{self.path} holds a different run: {'; '.join(changes[:4])}. {cure}")
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        self.progress.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.progress / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise UserError(f"Another process is working in {self.path}. Wait for it to end.") from error
+        with lock:
+            self.check()
+            if not self.finished:
+                write_json(self.progress / "inputs.json", self.inputs)
+                write_text(
+                    self.path / CONFIG,
+                    yaml.safe_dump(self.settings.as_config(), sort_keys=False, allow_unicode=True),
+                )
+            yield
+        shutil.rmtree(self.progress)
+
+    def write_samples(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Pass the samples on while writing them."""
+        with atomic(self.path / SAMPLES) as draft, draft.open("w", encoding="utf-8") as file:
+            for sample in samples:
+                file.write(json.dumps(sample) + "\n")
+                yield sample
+
+    def finish(self, content: dict[str, Any]) -> None:
+        write_json(self.path / RESULTS, {"format": FORMAT, **content, **self.inputs})

@@ -1,0 +1,208 @@
+"""A metric is counts per sample and a function of their sum."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any, ClassVar
+
+import numpy as np
+import regex
+
+from datamodules.errors import UserError, unknown
+from datamodules.settings import TaskSettings
+
+Sample = Mapping[str, Any]
+Values = dict[str, np.ndarray]
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return top / np.where(bottom > 0, bottom, 1)
+
+
+class Scorer(ABC):
+    names: ClassVar[tuple[str, ...]]
+    formats: ClassVar[tuple[str, ...]]
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels = list(labels)
+        self.size = len(self.names) + 1
+
+    @abstractmethod
+    def counts(self, sample: Sample) -> Sequence[float] | np.ndarray: ...
+
+    def values(self, totals: np.ndarray) -> Values:
+        """Along the last axis. By default, the counts are a value per name and then a 1, and this is their mean."""
+        return {name: _ratio(totals[..., place], totals[..., -1]) for place, name in enumerate(self.names)}
+
+    def details(self, totals: np.ndarray) -> dict[str, Any]:
+        return {}
+
+
+class Validity(Scorer):
+    names, formats = ("valid_ratio",), ("label", "tags", "text")
+
+    def counts(self, sample: Sample) -> list[float]:
+        return [sample["valid"], 1]
+
+
+def _by_class(
+    labels: Sequence[str], right: np.ndarray, predicted: np.ndarray, true: np.ndarray
+) -> dict[str, Any]:
+    columns = {
+        "precision": _ratio(right, predicted),
+        "recall": _ratio(right, true),
+        "f1": _ratio(2 * right, predicted + true),
+        "support": true.astype(int),
+    }
+    return {
+        label: {name: column[row].item() for name, column in columns.items()}
+        for row, label in enumerate(labels)
+    }
+
+
+class LabelF1(Scorer):
+    """The counts are a confusion matrix with one more column, for invalid answers.
+
+    An invalid answer is wrong and is no class of its own, so micro-F1 is the share of right answers.
+    """
+
+    names, formats = ("micro_f1", "macro_f1"), ("label",)
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        super().__init__(labels)
+        self.size = len(labels) * (len(labels) + 1)
+
+    def counts(self, sample: Sample) -> np.ndarray:
+        cells = np.zeros((len(self.labels), len(self.labels) + 1))
+        cells[
+            self.labels.index(sample["target"]),
+            self.labels.index(sample["prediction"]) if sample["valid"] else -1,
+        ] = 1
+        return cells.ravel()
+
+    def _margins(self, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        cells = totals.reshape(*totals.shape[:-1], len(self.labels), -1)
+        return cells.diagonal(axis1=-2, axis2=-1), cells.sum(-2)[..., :-1], cells.sum(-1)
+
+    def values(self, totals: np.ndarray) -> Values:
+        right, predicted, true = self._margins(totals)
+        return {
+            "micro_f1": _ratio(right.sum(-1), true.sum(-1)),
+            "macro_f1": _ratio(2 * right, predicted + true).mean(-1),
+        }
+
+    def details(self, totals: np.ndarray) -> dict[str, Any]:
+        confusion = totals.reshape(len(self.labels), -1).astype(int).tolist()
+        return {"by_class": _by_class(self.labels, *self._margins(totals)), "confusion": confusion}
+
+
+class SpanF1(Scorer):
+    """seqeval's default setting, which is conlleval's. The counts are right, predicted and true spans by type."""
+
+    names, formats = ("f1", "precision", "recall"), ("tags",)
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        from seqeval.metrics.sequence_labeling import get_entities
+
+        super().__init__(labels)
+        self.size, self._spans = 3 * len(labels), get_entities
+
+    def counts(self, sample: Sample) -> np.ndarray:
+        predicted, true = set(self._spans(sample["prediction"])), set(self._spans(sample["target"]))
+        cells = np.zeros((3, len(self.labels)))
+        for row, spans in enumerate((predicted & true, predicted, true)):
+            for kind, _, _ in spans:
+                cells[row, self.labels.index(kind)] += 1
+        return cells.ravel()
+
+    def values(self, totals: np.ndarray) -> Values:
+        right, predicted, true = np.moveaxis(totals.reshape(*totals.shape[:-1], 3, -1).sum(-1), -1, 0)
+        return {
+            "f1": _ratio(2 * right, predicted + true),
+            "precision": _ratio(right, predicted),
+            "recall": _ratio(right, true),
+        }
+
+    def details(self, totals: np.ndarray) -> dict[str, Any]:
+        return {"by_class": _by_class(self.labels, *totals.reshape(3, -1))}
+
+
+class Rouge(Scorer):
+    names, formats = ("rouge1", "rougeL"), ("text",)
+    # A script that puts no spaces between words gives a token per character.
+    UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+    WORD = regex.compile(
+        rf"[{UNSPACED}]|[\p{{L}}\p{{N}}--[{UNSPACED}]][\p{{L}}\p{{N}}\p{{M}}--[{UNSPACED}]]*", regex.V1
+    )
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        from rouge_score.rouge_scorer import RougeScorer
+
+        super().__init__(labels)
+        self._scorer = RougeScorer(list(self.names), tokenizer=self)
+
+    def tokenize(self, text: str) -> list[str]:
+        return self.WORD.findall(text.lower())
+
+    def counts(self, sample: Sample) -> list[float]:
+        scores = self._scorer.score(sample["target"], sample["prediction"])
+        return [*(scores[name].fmeasure for name in self.names), 1]
+
+
+class InventedNumbers(Scorer):
+    """The share of outputs that state a number which no input field holds. Lower is better."""
+
+    names, formats = ("invented_numbers",), ("text",)
+    NUMBER = regex.compile(r"[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])(?:\.[0-9]+)?|[0-9]+(?:\.[0-9]+)?")
+
+    def _numbers(self, text: str) -> set[Decimal]:
+        return {Decimal(number.replace(",", "")) for number in self.NUMBER.findall(text)}
+
+    def counts(self, sample: Sample) -> list[float]:
+        given = " ".join(
+            " ".join(value) if isinstance(value, list) else value for value in sample["inputs"].values()
+        )
+        return [not self._numbers(sample["prediction"]) <= self._numbers(given), 1]
+
+
+SCORERS = {
+    name: scorer for scorer in (Validity, LabelF1, SpanF1, Rouge, InventedNumbers) for name in scorer.names
+}
+
+
+class Measure:
+    """All of a task's built-in metrics, over one vector of counts."""
+
+    def __init__(self, settings: TaskSettings) -> None:
+        self.names = list(dict.fromkeys([*settings.metrics, "valid_ratio"]))
+        for name in self.names:
+            if name not in SCORERS:
+                raise unknown("built-in metric (others go in extra_metrics)", name, SCORERS)
+            if settings.format.kind not in SCORERS[name].formats:
+                raise UserError(
+                    f"'{name}' does not score answers of the kind {settings.format.kind}. Remove it from `metrics`."
+                )
+        self._scorers = [
+            kind(settings.format.labels) for kind in dict.fromkeys(SCORERS[name] for name in self.names)
+        ]
+        self._ends = np.cumsum([scorer.size for scorer in self._scorers])
+        self.size = int(self._ends[-1])
+
+    def counts(self, sample: Sample) -> np.ndarray:
+        return np.concatenate([scorer.counts(sample) for scorer in self._scorers], dtype=float)
+
+    def _parts(self, totals: np.ndarray) -> list[tuple[Scorer, np.ndarray]]:
+        return list(zip(self._scorers, np.split(totals, self._ends[:-1], axis=-1), strict=True))
+
+    def values(self, totals: np.ndarray) -> Values:
+        values = {
+            name: value for scorer, part in self._parts(totals) for name, value in scorer.values(part).items()
+        }
+        return {name: values[name] for name in self.names}
+
+    def details(self, totals: np.ndarray) -> dict[str, Any]:
+        return {
+            name: value
+            for scorer, part in self._parts(totals)
+            for name, value in scorer.details(part).items()
+        }

@@ -1,0 +1,47 @@
+"""Every setting of a run."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from datamodules.settings import Section, TaskSettings
+from lit_modules.settings import SystemSettings
+
+Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+"""Safe as a part of a folder's name."""
+
+OPERATIONAL_KEYS = {"wandb", "requests", "prices", "endpoints", "profile", "study_scale", "merging"}
+"""These change no sample, so they may differ when a run is resumed."""
+
+
+class Prices(Section):
+    """In any one currency."""
+
+    million_prompt_tokens: NonNegativeFloat | None = None
+    million_output_tokens: NonNegativeFloat | None = None
+    device_hour: NonNegativeFloat | None = None
+
+
+class RunSettings(SystemSettings):
+    method: Name
+    task: list[Name]
+    profile: str
+    keep_out: list[Name] = []
+    """Further tasks whose test products are never trained on."""
+    tasks: dict[str, TaskSettings]
+    study_scale: PositiveFloat = 1.0
+    prices: Prices = Prices()
+    wandb: str | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that make this run what it is."""
+        identity = self.model_dump(mode="json", exclude=OPERATIONAL_KEYS)
+        if self.api:
+            identity["api"] = self.endpoint.model_dump(include={"url", "params"})
+        return identity
+
+    def as_config(self) -> dict[str, Any]:
+        """In the shape of a --config file."""
+        config = self.model_dump(mode="json")
+        config["methods"] = {self.method: {key: config.pop(key) for key in ("module", "learns")}}
+        return config

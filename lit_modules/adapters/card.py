@@ -1,0 +1,79 @@
+"""`card.json`: what a checkpoint was trained from. It is written last, so it also marks a whole checkpoint."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from datamodules.errors import UserError, first_line
+from datamodules.files.cache import write_json
+from datamodules.hashing import digest, digest_files
+
+FORMAT = 1
+FILE = "card.json"
+PROMPT_KEYS = {"prompt", "format", "text_tokens", "max_new_tokens"}
+"""The task settings that shape what a model is shown in training."""
+
+
+class Base(BaseModel):
+    model: str
+    revision: str | None = None
+
+
+class Card(BaseModel):
+    format: int = FORMAT
+    method: str = "lora"
+    base: Base
+    prompts: dict[str, dict[str, Any]] = {}
+    """By task, its PROMPT_KEYS."""
+    examples: dict[str, dict[str, Any]] = {}
+    """By task: how many rows were trained on, of how many, and their fingerprint."""
+    training: dict[str, Any] = {}
+    features: list[str] = []
+    parents: list[str] = []
+    """The hashes of the weights that were merged."""
+    merge: dict[str, Any] | None = None
+    fit_seconds: float = 0.0
+    """For a merge, this includes training its parents."""
+    merge_seconds: float = 0.0
+    peak_memory_mb: float = 0.0
+    history: list[dict[str, float]] = []
+
+    def folder(self) -> Path:
+        """Named after everything that determines the weights, and nothing else."""
+        examples = {task: rows["fingerprint"] for task, rows in self.examples.items()}
+        identity = [self.base.revision, self.prompts, examples, self.training, self.parents, self.merge]
+        method = self.merge["method"] if self.merge else self.method
+        return Path(
+            "checkpoints", f"{'+'.join(sorted(self.prompts)) or 'merge'}-{method}-{digest(identity)[:10]}"
+        ).resolve()
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / FILE, self.model_dump())
+
+
+def read_card(folder: Path) -> Card:
+    """A plain PEFT folder gets a card that names only its base."""
+    path = next((folder / name for name in (FILE, "adapter_config.json") if (folder / name).exists()), None)
+    if path is None:
+        raise UserError(
+            f"{folder} is not a finished checkpoint: it has no {FILE} or adapter_config.json. "
+            "Pass a folder from checkpoints/, or one that PEFT saved."
+        )
+    try:
+        content = json.loads(path.read_bytes())
+        if path.name != FILE:
+            return Card(base=Base(model=content.get("base_model_name_or_path") or ""))
+        if content["format"] > FORMAT:
+            raise UserError(
+                f"{path} has format {content['format']}, which is newer than {FORMAT}. Upgrade aislebench."
+            )
+        return Card.model_validate(content)
+    except (ValueError, KeyError, TypeError, AttributeError, ValidationError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Restore it, or train again.") from error
+
+
+def weights_hash(folder: Path) -> str:
+    names = ("*.safetensors", "*.bin", "*config.json")
+    return digest_files(path for name in names for path in folder.glob(name))
