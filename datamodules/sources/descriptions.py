@@ -1,16 +1,21 @@
 """Product descriptions, from the ESCI products."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 
 from datamodules.hashing import digest
 from datamodules.sources.base import Row
-from datamodules.sources.shopping_queries import ShoppingQueries
+from datamodules.sources.cleaning import without_markup
+from datamodules.sources.shopping_queries import ShoppingQueries, fields_of
 
 
-def _gist(text: str) -> str:
-    return "".join(text.casefold().split())
+def _passes_the_papers_filter(product: dict[str, Any]) -> bool:
+    description, *inputs = (
+        str(product[f"product_{name}"] or "").strip() for name in ("description", "title", "bullet_point")
+    )
+    return all(inputs) and description not in ("", *inputs)
 
 
 class Descriptions(ShoppingQueries):
@@ -24,15 +29,15 @@ class Descriptions(ShoppingQueries):
         }
         rows = []
         for item, product in self.products(set(split_of)):
-            description, *inputs = map(
-                _gist, (product["description"], product["title"], "".join(product["bullets"]))
-            )
-            if description and all(inputs) and description not in inputs:
+            if _passes_the_papers_filter(product) and (
+                text := without_markup(product["product_description"])
+            ):
                 # Grouping by description keeps a test product's variants out of training.
-                rows.append((item, digest(description), split_of[item], item))
+                rows.append((item, digest("".join(text.casefold().split())), split_of[item], item))
         return pd.DataFrame(rows, columns=["id", "group", "split", "item"])
 
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:
         for item, product in self.products(set(rows["id"].tolist())):
-            description = product.pop("description")
-            yield item, product, description
+            fields = fields_of(product)
+            description = fields.pop("description")
+            yield item, fields, description

@@ -8,7 +8,7 @@ import pandas as pd
 from datamodules.errors import UserError
 from datamodules.sources.base import Row
 from datamodules.sources.cleaning import one_line
-from datamodules.sources.shopping_queries import ShoppingQueries
+from datamodules.sources.shopping_queries import ShoppingQueries, fields_of
 
 
 class Esci(ShoppingQueries):
@@ -29,5 +29,6 @@ class Esci(ShoppingQueries):
         for row in rows.itertuples():
             pairs[row.item].append((row.id, one_line(row.query), row.label))
         for item, product in self.products(set(pairs)):
+            fields = fields_of(product)
             for id_, query, label in pairs[item]:
-                yield id_, {"query": query, **product}, label
+                yield id_, {"query": query, **fields}, label

@@ -78,8 +78,8 @@ class ShoppingQueries(Source):
             )
         return result
 
-    def products(self, ids: set[str]) -> Iterator[tuple[str, Fields]]:
-        """Stream the locale's products with these ids, each once."""
+    def products(self, ids: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Stream the rows of the locale's products with these ids, each once."""
         waiting = set(ids)
         for batch in Parquet(find_file(self.path, PRODUCTS.name), PRODUCT_COLUMNS).batches():
             batch = batch.filter(
@@ -89,7 +89,7 @@ class ShoppingQueries(Source):
             for product in batch.filter(wanted).to_pylist():
                 if (id_ := one_line(product["product_id"])) in waiting:
                     waiting.remove(id_)
-                    yield id_, _fields(product)
+                    yield id_, product
         if waiting:
             raise UserError(
                 f"{PRODUCTS.name} in {self.path} lacks {len(waiting)} of the judged products in locale "
@@ -97,7 +97,7 @@ class ShoppingQueries(Source):
             )
 
 
-def _fields(product: dict[str, Any]) -> Fields:
+def fields_of(product: dict[str, Any]) -> Fields:
     bullets = map(without_markup, str(product["product_bullet_point"] or "").splitlines())
     return {
         "title": one_line(product["product_title"]),
