@@ -3,7 +3,7 @@
 import os
 import sys
 from argparse import SUPPRESS, ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from datamodules.errors import UserError
@@ -72,9 +72,7 @@ def parser() -> ArgumentParser:
     top = ArgumentParser(prog="lightning", description="Benchmark language models on e-commerce tasks.")
     groups = {"": top.add_subparsers(required=True, metavar="COMMAND")}
     groups["run"] = (
-        groups[""]
-        .add_parser("run", help="run a benchmark or a study")
-        .add_subparsers(required=True, metavar="WHAT")
+        groups[""].add_parser("run", help="run a benchmark or a study").add_subparsers(required=True, metavar="WHAT")
     )
     for words, (function, summary, arguments) in COMMANDS.items():
         group, _, word = words.rpartition(" ")
@@ -89,8 +87,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser().parse_args(arguments))
     from benchmarks import commands
 
+    return reported(getattr(commands, options.pop("function")), options)
+
+
+def reported(command: Callable[..., object], options: dict[str, Any]) -> int:
+    """Run a command and give its exit status. A user's mistake gets one message and no traceback."""
     try:
-        getattr(commands, options.pop("function"))(**options)
+        command(**options)
     except BrokenPipeError:  # As after `| head`. Python would complain again while closing the stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except UserError as error:

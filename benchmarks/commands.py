@@ -1,19 +1,27 @@
 """What the command line and Python can do. Each function imports only what it needs, to start quickly."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.config import Request, resolve
-from benchmarks.console import quiet_libraries, show
+from benchmarks.config import Request, resolve, scoped
+from benchmarks.console import note, quiet_libraries, show
+from benchmarks.layers import built_in, merged, validated
 from benchmarks.report.terminal import grid, rows_line, run_report
+from benchmarks.settings import Prices
+from datamodules.errors import UserError, unknown
+from datamodules.settings import TaskSettings
 
 if TYPE_CHECKING:
     from benchmarks.runs.folder import Results
+    from benchmarks.scoring.compare import Comparison
 
 Place = str | Path
 
 
-def run(out: Place | None = None, dry_run: bool = False, **settings: Any) -> "Results | None":
+def run(
+    out: Place | None = None, dry_run: bool = False, html: Place | None = None, **settings: Any
+) -> "Results | None":
     """Train and score one method. Returns the content of `results.json`, or None for a dry run."""
     resolved = resolve(Request.of(**settings))
     with quiet_libraries():
@@ -21,18 +29,155 @@ def run(out: Place | None = None, dry_run: bool = False, **settings: Any) -> "Re
 
         planned = Run(resolved, out)
         if dry_run:
-            show(*(f"{name}: {rows_line(task.summary())}" for name, task in planned.data.tasks.items()))
-            if planned.system:
-                show(
-                    planned.system.plan()
-                    or f"Would run {resolved.method} on {resolved.model} in {planned.settings.dtype}."
-                )
-            show(
-                f"{'Already finished in' if planned.folder.finished else 'Would write'} {planned.folder.path}"
-            )
+            show(*planned.plan())
             return None
         results = planned.carry_out()
     show(*run_report(results, resolved.prices))
+    if html or resolved.wandb:
+        from benchmarks.scoring.compare import compare_runs
+
+        _share(compare_runs([results]), results.folder, html, resolved.wandb)
+    return results
+
+
+def study(
+    name: str,
+    seeds: int = 1,
+    out: Place | None = None,
+    dry_run: bool = False,
+    html: Place | None = None,
+    **settings: Any,
+) -> "dict[str, Comparison]":
+    """Run a study, or `all` of the papers'. Returns each study's comparison by name."""
+    from benchmarks.runs.study_plan import folder_for, plan
+
+    request = Request.of(**settings)
+    if name == "all" and html:
+        raise UserError("`all` writes a page into each study's folder. Leave --html out.")
+    plans = {each: plan(each, request, seeds) for each in (built_in()["studies"] if name == "all" else [name])}
+    plans = {each: cells for each, cells in plans.items() if cells}
+    if not plans:
+        raise UserError(f"No cell of '{name}' is left by --task and --method. Choose others, or leave them out.")
+    comparisons, failures = {}, []
+    for each, cells in plans.items():
+        folder = Path(out, each if name == "all" else "") if out else folder_for(each, cells)
+        if dry_run:
+            rows = [cell.described(folder) for cell in cells]
+            show(
+                f"{each}: {len(cells)} runs in {folder}",
+                grid(list(rows[0]), (list(row.values()) for row in rows)),
+            )
+            continue
+        with quiet_libraries():
+            from benchmarks.runs.study import run_cells
+
+            failed = [cell for cell in run_cells(each, cells, folder) if cell["error"]]
+        failures += [f"{each}, {cell['label']} on {','.join(cell['tasks'])}: {cell['error']}" for cell in failed]
+        if len(failed) < len(cells):
+            comparisons[each] = compare([folder], against="first", html=folder / "report.html")
+            _share(comparisons[each], folder, html, cells[0].settings.wandb)
+    if failures:
+        raise UserError("\n".join([f"{len(failures)} cells failed. The same command tries them again.", *failures]))
+    return comparisons
+
+
+def compare(
+    runs: Sequence[Any],
+    html: Place | None = None,
+    format: str = "table",
+    against: str = "all",
+    **settings: Any,
+) -> "Comparison":
+    """One table of runs or studies, with paired tests. `settings` may give `prices`."""
+    from benchmarks.report import tables
+    from benchmarks.scoring.compare import compare_runs
+
+    if format not in (formats := ["table", *tables.FORMATS]):
+        raise unknown("format", format, formats)
+    given = Request.of(**settings).chosen("prices")
+    prices = validated(Prices, given, "prices.") if given else None
+    comparison = compare_runs(runs, against)
+    if format == "table":
+        show(*tables.for_terminal(comparison, prices))
+    else:
+        print(tables.FORMATS[format](comparison, prices), end="")
+    _share(comparison, Path(), html, None, prices)
+    return comparison
+
+
+def _share(
+    comparison: "Comparison",
+    folder: Path,
+    html: Place | None,
+    project: str | None,
+    prices: Prices | None = None,
+) -> None:
+    if html:
+        from benchmarks.report.page import write_page
+
+        write_page(comparison, Path(html), prices)
+        note(f"Report: {html}")
+    if project:
+        from benchmarks.report.publish import send
+
+        try:
+            send(comparison, project, folder)
+        except UserError as error:  # The work itself succeeded.
+            note(str(error))
+
+
+def publish(runs: Sequence[Any], wandb: str) -> None:
+    """Send finished runs or studies to the W&B project `wandb`."""
+    from benchmarks.report.publish import send
+    from benchmarks.scoring.compare import compare_runs
+
+    # One at a time, since they need not share their test examples.
+    for folder, comparison in [(Path(getattr(run, "folder", run)), compare_runs([run], "first")) for run in runs]:
+        send(comparison, wandb, folder)
+        show(f"Sent {folder} to the W&B project {wandb}")
+
+
+def merge(
+    adapters: Sequence[Place],
+    method: str = "mean",
+    out: Place | None = None,
+    weights: str | Sequence[float] | None = None,
+    rank: int | None = None,
+    density: float | None = None,
+    **settings: Any,
+) -> Path:
+    """Merge LoRA adapters into one. Returns its folder."""
+    options = {
+        "weights": weights.split(",") if isinstance(weights, str) else weights,
+        "rank": rank,
+        "density": density,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    request = Request.of(**merged(settings, {"merging": given}))
+    with quiet_libraries():
+        from benchmarks.runs.merging import merge_adapters
+
+        folder = merge_adapters(adapters, method, out, request)
+    show(f"Merged adapter: {folder}")
+    return folder
+
+
+def score(folder: Any, **settings: Any) -> "Results":
+    """Score a run's samples again, with any other `metrics` or `extra_metrics`. The run is left as it is."""
+    from benchmarks.runs.folder import Results
+    from benchmarks.scoring.tally import key_of, tally
+
+    results, request = Results(getattr(folder, "folder", folder)), Request.of(**settings)
+    tasks = {}
+    for name, task in results.settings.tasks.items():
+        asked = merged(*(scope for layer in request.layers for scope in scoped(layer, name, results.settings.method)))
+        changes = {key: asked[key] for key in ("metrics", "extra_metrics") if key in asked}
+        tasks[name] = validated(TaskSettings, task.model_dump() | changes)
+    tallies = tally(results.samples(), tasks)
+    for result in results["results"]:
+        result |= tallies[key_of(result)].scores()
+    prices = merged(results.settings.prices.model_dump(), request.chosen("prices") or {})
+    show(*run_report(results, validated(Prices, prices, "prices.")))
     return results
 
 

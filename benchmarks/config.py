@@ -37,9 +37,7 @@ class Request:
     def of(cls, config: str | os.PathLike | None = None, set: Any = (), **flags: Any) -> "Request":
         """`flags` are settings by name. `set` holds more, as `key=value` texts or by dotted key."""
         more = (
-            [nested(set)]
-            if isinstance(set, Mapping)
-            else map(assignment, [set] if isinstance(set, str) else set or ())
+            [nested(set)] if isinstance(set, Mapping) else map(assignment, [set] if isinstance(set, str) else set or ())
         )
         given = {
             key: os.fspath(value) if isinstance(value, Path) else value
@@ -100,7 +98,7 @@ def _section(layer: Layer, section: str) -> Layer:
     return entries
 
 
-def _scoped(layer: Layer, task: str, method: str) -> Iterator[Layer]:
+def scoped(layer: Layer, task: str, method: str) -> Iterator[Layer]:
     """A layer's settings for all, for the task, for the method, and for the two together."""
     for_task = _section(layer, "tasks").get(task, {})
     scopes = (
@@ -135,8 +133,8 @@ def resolve(request: Request) -> RunSettings:
     task_settings, shared = {}, {}
     for task in (_pick(request, "tasks", "task", name) for name in tasks + keep_out):
         stock = {section: built_in()[section] for section in ("tasks", "methods")}
-        presets = merged(*(scope for layer in (stock, profile) for scope in _scoped(layer, task, method)))
-        asked = merged(*(scope for layer in request.layers for scope in _scoped(layer, task, method)))
+        presets = merged(*(scope for layer in (stock, profile) for scope in scoped(layer, task, method)))
+        asked = merged(*(scope for layer in request.layers for scope in scoped(layer, task, method)))
         brought = _brought_by(card, task, asked) if card else {}
         values = merged(presets, brought, asked)
         own = {key: values.pop(key) for key in list(values) if key in TaskSettings.model_fields}
@@ -163,9 +161,7 @@ def _brought_by(card: Card, task: str, asked: Layer) -> Layer:
     theirs = flattened({key: prompt[key] for key in ("prompt", "format") if key in prompt})
     for key, value in flattened(asked).items():
         if theirs.get(key, value) != value:
-            raise UserError(
-                f"The adapter was trained with another '{key}' for {task}. Leave that setting out."
-            )
+            raise UserError(f"The adapter was trained with another '{key}' for {task}. Leave that setting out.")
     loading = {key: card.training[key] for key in ("load_in_8bit", "max_length") if key in card.training}
     return {"model": card.base.model, "revision": card.base.revision, **loading, **prompt}
 

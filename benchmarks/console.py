@@ -24,9 +24,7 @@ LIBRARIES = (
 def _console(stderr: bool) -> Console:
     # Markup stays off, so that brackets in a user's text are printed as they are.
     on_screen = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(
-        stderr=stderr, markup=False, emoji=False, highlight=False, width=None if on_screen else 200
-    )
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=None if on_screen else 200)
 
 
 def show(*things: Any) -> None:

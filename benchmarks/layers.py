@@ -19,9 +19,7 @@ MOST_BYTES, MOST_VALUES, DEEPEST = 2**20, 100_000, 20
 def read_yaml(path: Path) -> Layer:
     try:
         if path.stat().st_size > MOST_BYTES:
-            raise UserError(
-                f"{path} is larger than 1 MB, the limit for settings. Check that it is the right file."
-            )
+            raise UserError(f"{path} is larger than 1 MB, the limit for settings. Check that it is the right file.")
         content = yaml.load(path.read_bytes(), _Loader) or {}
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
@@ -34,9 +32,7 @@ def read_yaml(path: Path) -> Layer:
         raise UserError(f"{path} must hold lines of the form `key: value`.")
     for count, depth in enumerate(_depths(content)):  # Aliases can make a short file endless.
         if count > MOST_VALUES or depth > DEEPEST:
-            raise UserError(
-                f"{path} holds more than {MOST_VALUES:,} values or {DEEPEST} levels. Simplify it."
-            )
+            raise UserError(f"{path} holds more than {MOST_VALUES:,} values or {DEEPEST} levels. Simplify it.")
     return content
 
 
@@ -47,9 +43,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key.value, str) and key.value != "<<":
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -65,9 +59,7 @@ def _depths(value: Any, depth: int = 0) -> Iterator[int]:
 def built_in() -> Layer:
     here = Path(__file__).parent
     # The wheel holds the file inside this package, and a checkout beside it.
-    return read_yaml(
-        next(path for path in (here / "tasks.yaml", here.parent / "tasks.yaml") if path.exists())
-    )
+    return read_yaml(next(path for path in (here / "tasks.yaml", here.parent / "tasks.yaml") if path.exists()))
 
 
 def merged(*layers: Mapping[str, Any]) -> Layer:
@@ -75,9 +67,7 @@ def merged(*layers: Mapping[str, Any]) -> Layer:
     result: Layer = {}
     for key, value in (pair for layer in layers for pair in layer.items()):
         below = result.get(key)
-        result[key] = (
-            merged(below if isinstance(below, dict) else {}, value) if isinstance(value, dict) else value
-        )
+        result[key] = merged(below if isinstance(below, dict) else {}, value) if isinstance(value, dict) else value
     return result
 
 
@@ -94,9 +84,7 @@ def nested(dotted: Mapping[str, Any]) -> Layer:
 def flattened(layer: Mapping[str, Any], prefix: str = "") -> Layer:
     result = {}
     for key, value in layer.items():
-        result |= (
-            flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-        )
+        result |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return result
 
 
@@ -118,9 +106,7 @@ def validated(model: type[Model], values: Any, where: str = "") -> Model:
         problems = error.errors()
     problem = next((problem for problem in problems if problem["type"] == "extra_forbidden"), problems[0])
     # A union's location ends in the name of the type that was tried.
-    path = [
-        str(key) for key in problem["loc"] if not str(key).startswith(("constrained-", "literal[", "list["))
-    ]
+    path = [str(key) for key in problem["loc"] if not str(key).startswith(("constrained-", "literal[", "list["))]
     if problem["type"] == "extra_forbidden":
         prefix = "".join(f"{key}." for key in path[:-1])
         raise unknown(

@@ -40,9 +40,7 @@ class Examples:
         with ArrowWriter(features=features, path=str(path)) as writer:
             for example in examples:
                 text = json.dumps(vars(example))
-                writer.write(
-                    {"id": example.id, "group": example.group, "digest": digest(text), "example": text}
-                )
+                writer.write({"id": example.id, "group": example.group, "digest": digest(text), "example": text})
             writer.finalize()
         return cls(Dataset.from_file(str(path)))
 

@@ -60,8 +60,7 @@ class ShopDataModule(LightningDataModule):
         if self.tasks:
             return
         every = {
-            name: Task(name, settings, self.split_seed)
-            for name, settings in {**self.keep_out, **self.settings}.items()
+            name: Task(name, settings, self.split_seed) for name, settings in {**self.keep_out, **self.settings}.items()
         }
         tasks = {name: every[name] for name in self.settings}
         for task in tasks.values():
@@ -121,9 +120,7 @@ class ShopDataModule(LightningDataModule):
         return self.loader(batches, "train")
 
     def val_dataloader(self) -> DataLoader:
-        return self.loader(
-            [chunk for name in self.tasks for chunk in self.chunks(name, "validation")], "validation"
-        )
+        return self.loader([chunk for name in self.tasks for chunk in self.chunks(name, "validation")], "validation")
 
     def predict_dataloader(self) -> DataLoader:
         return self.loader([chunk for name in self.tasks for chunk in self.chunks(name, "test")], "test")

@@ -43,15 +43,11 @@ class Prompt:
 
     def plain_text(self) -> str:
         answers = [f" {joined(answer)}" for answer in self.answers] + [""]
-        turns = [
-            f"{joined(q)}\n{self.cue}{answer}" for q, answer in zip(self.questions, answers, strict=True)
-        ]
+        turns = [f"{joined(q)}\n{self.cue}{answer}" for q, answer in zip(self.questions, answers, strict=True)]
         return "\n\n".join([self.instruction, *turns]).strip()
 
     def shortened(self, shorten: Callable[[Parts], Parts]) -> "Prompt":
-        return replace(
-            self, questions=tuple(map(shorten, self.questions)), answers=tuple(map(shorten, self.answers))
-        )
+        return replace(self, questions=tuple(map(shorten, self.questions)), answers=tuple(map(shorten, self.answers)))
 
 
 def question(settings: PromptSettings, example: Example) -> Parts:

@@ -39,9 +39,7 @@ class Task:
         self.leaks = len(index) - sum(map(len, self.pools.values()))
         """Rows left out because they would give a held-out answer away."""
         if self.pools["test"].empty:
-            raise UserError(
-                f"{self.source.path} has no test rows for {name}. Add some, or choose other data."
-            )
+            raise UserError(f"{self.source.path} has no test rows for {name}. Add some, or choose other data.")
 
     def keep_out(self, other: "Task") -> None:
         """Never learn from a product that `other` is tested on."""
@@ -76,9 +74,7 @@ class Task:
 
     def prompt(self, example: Example) -> Prompt:
         wording, (questions, answers) = self.settings.prompt, self._shots
-        return Prompt(
-            wording.instruction.strip(), (*questions, question(wording, example)), answers, wording.cue
-        )
+        return Prompt(wording.instruction.strip(), (*questions, question(wording, example)), answers, wording.cue)
 
     def answer(self, example: Example) -> str:
         return self.format.render(example.fields, example.target)

@@ -73,9 +73,7 @@ class Learner(System):
             return bitsandbytes().optim.PagedAdamW8bit(
                 weights, settings.learning_rate, weight_decay=settings.weight_decay
             )
-        return torch.optim.AdamW(
-            weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-        )
+        return torch.optim.AdamW(weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
 
     def on_train_epoch_start(self) -> None:
         self.train()  # from_pretrained leaves dropout off, and Lightning keeps the mode that it finds.

@@ -21,9 +21,7 @@ class Pretrained:
     def load(self, auto_class: Any, **options: Any) -> Any:
         where = {} if self.folder else {"revision": self.revision}
         try:
-            return auto_class.from_pretrained(
-                self.folder or self.name, trust_remote_code=False, **where, **options
-            )
+            return auto_class.from_pretrained(self.folder or self.name, trust_remote_code=False, **where, **options)
         except Exception as error:  # Each file format and hub failure has its own class.
             raise UserError(
                 f"Cannot load '{self.name}' with {auto_class.__name__}: {first_line(error)}\n"
@@ -50,15 +48,9 @@ def locate(name: str | None, revision: str | None = None) -> Pretrained:
     elif not (folder := Path(name)).is_dir():
         return Pretrained(name, _hub_commit(name, revision), None)
     if not (folder / "config.json").exists():
-        cure = (
-            "--adapter"
-            if (folder / "adapter_config.json").exists()
-            else "the folder that save_pretrained wrote"
-        )
+        cure = "--adapter" if (folder / "adapter_config.json").exists() else "the folder that save_pretrained wrote"
         raise UserError(f"{folder} has no config.json, so it is not a model. Use {cure}.")
-    return Pretrained(
-        name, digest_files(path for path in folder.iterdir() if path.suffix in MODEL_FILES), folder
-    )
+    return Pretrained(name, digest_files(path for path in folder.iterdir() if path.suffix in MODEL_FILES), folder)
 
 
 def _hub_commit(name: str, revision: str | None) -> str:

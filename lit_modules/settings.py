@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from datamodules.errors import unknown
 from datamodules.settings import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -28,6 +29,14 @@ class EngineSettings(Section):
     drafts: bool = True
 
 
+MERGE_METHODS = ("mean", "factor-mean", "svd", "ties", "dare", "tuned")
+
+
+def check_merge_method(method: str) -> None:
+    if method not in MERGE_METHODS:
+        raise unknown("merge method", method, MERGE_METHODS)
+
+
 class MergeSettings(Section):
     weights: list[float] | None = None
     """One per adapter. By default they are equal and sum to 1."""
@@ -37,7 +46,7 @@ class MergeSettings(Section):
     """The share of each update that TIES and DARE keep."""
     examples: PositiveInt = 64
     """For `tuned`: validation examples per task."""
-    epochs: PositiveInt = 2
+    epochs: PositiveInt = 1
     learning_rate: PositiveFloat = 0.1
 
 

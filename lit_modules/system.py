@@ -31,9 +31,7 @@ class Answer:
     hit_limit: bool = False
 
     @classmethod
-    def parsed(
-        cls, task: Task, example: Example, output: str, decoding: str = "free", **details: Any
-    ) -> "Answer":
+    def parsed(cls, task: Task, example: Example, output: str, decoding: str = "free", **details: Any) -> "Answer":
         return cls(example, *task.format.parse(example.fields, output), decoding, output=output, **details)
 
     def sample(self, system: str) -> Sample:

@@ -47,9 +47,7 @@ def _build(architecture: str, folder: Path) -> None:
     tokenizer = _tokenizer(architecture)
     class_name, size = ARCHITECTURES[architecture]
     model_class = getattr(transformers, class_name)
-    config = model_class.config_class(
-        vocab_size=len(tokenizer), pad_token_id=0, bos_token_id=1, eos_token_id=2, **size
-    )
+    config = model_class.config_class(vocab_size=len(tokenizer), pad_token_id=0, bos_token_id=1, eos_token_id=2, **size)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model_class(config).save_pretrained(folder)

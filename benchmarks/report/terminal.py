@@ -31,8 +31,7 @@ def price_per_thousand(result: Mapping[str, Any], remote: bool, prices: Prices) 
         total = None
     else:
         total = (
-            prices.million_prompt_tokens * cost["prompt_tokens"]
-            + prices.million_output_tokens * cost["output_tokens"]
+            prices.million_prompt_tokens * cost["prompt_tokens"] + prices.million_output_tokens * cost["output_tokens"]
         ) / 1e6
     return None if total is None else total * 1000 / result["n"]
 
@@ -44,9 +43,7 @@ def rows_line(rows: Mapping[str, Any], trained: Mapping[str, Any] | None = None)
         f"and {test['used']:,} of {test['available']:,} test rows."
     )
     return line + (
-        f" Left out {rows['leaks_removed']:,} rows that overlap a held-out split."
-        if rows["leaks_removed"]
-        else ""
+        f" Left out {rows['leaks_removed']:,} rows that overlap a held-out split." if rows["leaks_removed"] else ""
     )
 
 

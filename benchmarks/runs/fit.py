@@ -116,16 +116,10 @@ class _Keeper(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         epoch, last = self.system.steps_done // self.steps_per_epoch, self.system.history[-1]
-        losses = [row["train/loss"] for row in self.system.history if "train/loss" in row][
-            -self.steps_per_epoch :
-        ]
-        line = (
-            f"Epoch {epoch} of {self.system.settings.epochs}: training loss {sum(losses) / len(losses):.3f}"
-        )
+        losses = [row["train/loss"] for row in self.system.history if "train/loss" in row][-self.steps_per_epoch :]
+        line = f"Epoch {epoch} of {self.system.settings.epochs}: training loss {sum(losses) / len(losses):.3f}"
         scores = [
-            f"{name.split('/', 1)[1]} {value:.3f}"
-            for name, value in last.items()
-            if name.startswith("validation/")
+            f"{name.split('/', 1)[1]} {value:.3f}" for name, value in last.items() if name.startswith("validation/")
         ]
         note(f"{line}; validation {', '.join(scores)}" if scores else line)
         if self.system.steps_done < self.system.steps:

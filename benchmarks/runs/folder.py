@@ -19,7 +19,7 @@ from datamodules.files.cache import atomic, write_json, write_text
 from datamodules.hashing import digest
 
 FORMAT = 1
-CONFIG, SAMPLES, RESULTS = "config.yaml", "samples.jsonl", "results.json"
+CONFIG, SAMPLES, RESULTS, STUDY_INDEX = "config.yaml", "samples.jsonl", "results.json", "study.json"
 
 
 def default_folder(settings: RunSettings) -> Path:
@@ -48,9 +48,7 @@ class Results(dict[str, Any]):
                 f"{self.folder / RESULTS} is damaged ({first_line(error)}). Restore it, or run again."
             ) from error
         if version > FORMAT:
-            raise UserError(
-                f"{folder} has format {version}, which is newer than {FORMAT}. Upgrade aislebench."
-            )
+            raise UserError(f"{folder} has format {version}, which is newer than {FORMAT}. Upgrade aislebench.")
 
     @cached_property
     def settings(self) -> RunSettings:
@@ -64,9 +62,7 @@ class Results(dict[str, Any]):
                     count += 1
                     yield json.loads(line)
         except (OSError, ValueError) as error:
-            raise UserError(
-                f"Cannot read sample {count} of {path}: {first_line(error)}. Restore the file."
-            ) from error
+            raise UserError(f"Cannot read sample {count} of {path}: {first_line(error)}. Restore the file.") from error
         if count != (expected := sum(result["n"] for result in self["results"])):
             raise UserError(f"{path} has {count} samples, and {RESULTS} counts {expected}. Restore the file.")
 
@@ -91,9 +87,7 @@ class RunFolder:
             inputs = {key: results.get(key) for key in self.inputs}
         elif (self.progress / "inputs.json").exists():
             inputs = json.loads((self.progress / "inputs.json").read_bytes())
-        elif any((self.path / name).exists() for name in (CONFIG, SAMPLES)) or any(
-            self.progress.glob("[!.]*")
-        ):
+        elif any((self.path / name).exists() for name in (CONFIG, SAMPLES)) or any(self.progress.glob("[!.]*")):
             raise UserError(f"{self.path} holds files that this run would overwrite. {cure}")
         else:
             return

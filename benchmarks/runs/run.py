@@ -1,5 +1,6 @@
 """One run: a method and the floors, on one task or a mix."""
 
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from benchmarks.config import FLOORS_ONLY
 from benchmarks.console import note
+from benchmarks.report.terminal import rows_line
 from benchmarks.runs.fit import planned_card, train_once
 from benchmarks.runs.folder import Results, RunFolder, default_folder
 from benchmarks.runs.predict import Predictions
@@ -67,9 +69,7 @@ class Run:
     def __init__(self, settings: RunSettings, out: str | Path | None = None) -> None:
         self.settings = settings = settings.model_copy(update={"dtype": dtype_of(settings)})
         self.data = load_data(settings)
-        self.floors = [
-            self._floor(name, task) for task in settings.task for name in settings.tasks[task].floors
-        ]
+        self.floors = [self._floor(name, task) for task in settings.task for name in settings.tasks[task].floors]
         self.system: System | None = None
         if settings.module != FLOORS_ONLY:
             kind = ApiModel if settings.api else named_class(settings.module)
@@ -98,6 +98,14 @@ class Run:
             ]
             for name in task.settings.extra_metrics:
                 ExtraMetric(name, task.format.labels).values(trial)
+
+    def plan(self) -> Iterator[str]:
+        for name, task in self.data.tasks.items():
+            yield f"{name}: {rows_line(task.summary())}"
+        if self.system:
+            settings = self.settings
+            yield (self.system.plan() or f"Would run {settings.method} on {settings.model} in {settings.dtype}.")
+        yield f"{'Already finished in' if self.folder.finished else 'Would write'} {self.folder.path}"
 
     def carry_out(self) -> Results:
         if self.folder.finished:
@@ -143,9 +151,7 @@ class Run:
                 "predict_seconds": predictions.cost["predict_seconds"],
                 "prompt_tokens": counted.sums["prompt_tokens"],
                 "output_tokens": counted.sums["output_tokens"],
-                "peak_memory_mb": max(
-                    predictions.cost["peak_memory_mb"], trained.peak_memory_mb if trained else 0
-                ),
+                "peak_memory_mb": max(predictions.cost["peak_memory_mb"], trained.peak_memory_mb if trained else 0),
             }
             head = {
                 "task": task,

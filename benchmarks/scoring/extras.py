@@ -36,9 +36,7 @@ class ExtraMetric:
         wanted = (features[0] if isinstance(features, list) else features)["predictions"]
         if getattr(wanted, "dtype", "").startswith(("int", "float")):
             number = {label: place for place, label in enumerate(self.labels)}
-            predictions, targets = (
-                [number.get(label, -1) for label in side] for side in (predictions, targets)
-            )
+            predictions, targets = ([number.get(label, -1) for label in side] for side in (predictions, targets))
         try:
             scores = self.metric.compute(
                 predictions=[p if p is not None else "" for p in predictions], references=targets
@@ -59,13 +57,9 @@ class ExtraMetric:
         groups = sorted({row[0] for row in rows}, key=lambda group: draw(group, 0))
         block_of = {group: place % BLOCKS for place, group in enumerate(groups)}
         blocks = min(BLOCKS, len(groups))
-        partial = [
-            self.values([row for row in rows if block_of[row[0]] != block] or rows) for block in range(blocks)
-        ]
+        partial = [self.values([row for row in rows if block_of[row[0]] != block] or rows) for block in range(blocks)]
         result = {}
         for name, value in self.values(rows).items():
-            half = (
-                quantile(blocks) * float(np.std([values[name] for values in partial])) * (blocks - 1) ** 0.5
-            )
+            half = quantile(blocks) * float(np.std([values[name] for values in partial])) * (blocks - 1) ** 0.5
             result[name] = {"value": value, "low": value - half, "high": value + half}
         return result

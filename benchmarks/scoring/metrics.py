@@ -45,19 +45,14 @@ class Validity(Scorer):
         return [sample["valid"], 1]
 
 
-def _by_class(
-    labels: Sequence[str], right: np.ndarray, predicted: np.ndarray, true: np.ndarray
-) -> dict[str, Any]:
+def _by_class(labels: Sequence[str], right: np.ndarray, predicted: np.ndarray, true: np.ndarray) -> dict[str, Any]:
     columns = {
         "precision": _ratio(right, predicted),
         "recall": _ratio(right, true),
         "f1": _ratio(2 * right, predicted + true),
         "support": true.astype(int),
     }
-    return {
-        label: {name: column[row].item() for name, column in columns.items()}
-        for row, label in enumerate(labels)
-    }
+    return {label: {name: column[row].item() for name, column in columns.items()} for row, label in enumerate(labels)}
 
 
 class LabelF1(Scorer):
@@ -159,15 +154,11 @@ class InventedNumbers(Scorer):
         return {Decimal(number.replace(",", "")) for number in self.NUMBER.findall(text)}
 
     def counts(self, sample: Sample) -> list[float]:
-        given = " ".join(
-            " ".join(value) if isinstance(value, list) else value for value in sample["inputs"].values()
-        )
+        given = " ".join(" ".join(value) if isinstance(value, list) else value for value in sample["inputs"].values())
         return [not self._numbers(sample["prediction"]) <= self._numbers(given), 1]
 
 
-SCORERS = {
-    name: scorer for scorer in (Validity, LabelF1, SpanF1, Rouge, InventedNumbers) for name in scorer.names
-}
+SCORERS = {name: scorer for scorer in (Validity, LabelF1, SpanF1, Rouge, InventedNumbers) for name in scorer.names}
 
 
 class Measure:
@@ -182,9 +173,7 @@ class Measure:
                 raise UserError(
                     f"'{name}' does not score answers of the kind {settings.format.kind}. Remove it from `metrics`."
                 )
-        self._scorers = [
-            kind(settings.format.labels) for kind in dict.fromkeys(SCORERS[name] for name in self.names)
-        ]
+        self._scorers = [kind(settings.format.labels) for kind in dict.fromkeys(SCORERS[name] for name in self.names)]
         self._ends = np.cumsum([scorer.size for scorer in self._scorers])
         self.size = int(self._ends[-1])
 
@@ -195,14 +184,8 @@ class Measure:
         return list(zip(self._scorers, np.split(totals, self._ends[:-1], axis=-1), strict=True))
 
     def values(self, totals: np.ndarray) -> Values:
-        values = {
-            name: value for scorer, part in self._parts(totals) for name, value in scorer.values(part).items()
-        }
+        values = {name: value for scorer, part in self._parts(totals) for name, value in scorer.values(part).items()}
         return {name: values[name] for name in self.names}
 
     def details(self, totals: np.ndarray) -> dict[str, Any]:
-        return {
-            name: value
-            for scorer, part in self._parts(totals)
-            for name, value in scorer.details(part).items()
-        }
+        return {name: value for scorer, part in self._parts(totals) for name, value in scorer.details(part).items()}

@@ -56,9 +56,7 @@ def estimates(counts: np.ndarray, values: Callable[[np.ndarray], Values]) -> dic
     return result
 
 
-def paired(
-    first: np.ndarray, second: np.ndarray, metric: Callable[[np.ndarray], np.ndarray]
-) -> tuple[Estimate, float]:
+def paired(first: np.ndarray, second: np.ndarray, metric: Callable[[np.ndarray], np.ndarray]) -> tuple[Estimate, float]:
     """How far `second` is above `first`, and the two-sided p-value from swapping the systems within groups."""
     groups, first_total, second_total = len(first), first.sum(0), second.sum(0)
     difference = float(metric(second_total) - metric(first_total))

@@ -21,7 +21,4 @@ class TaskMetric(Metric):
         self.totals += self.totals.new_tensor(sum(map(self.measure.counts, samples)))
 
     def compute(self) -> dict[str, Tensor]:
-        return {
-            name: torch.tensor(value)
-            for name, value in self.measure.values(self.totals.cpu().numpy()).items()
-        }
+        return {name: torch.tensor(value) for name, value in self.measure.values(self.totals.cpu().numpy()).items()}

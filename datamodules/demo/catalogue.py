@@ -89,7 +89,5 @@ def catalogue(random: Random) -> list[Product]:
             random.choice(VIRTUES),
             random.choice(FLAWS),
         )
-        for number, (kind, brand, color, is_accessory) in enumerate(
-            product(KINDS, BRANDS, COLORS, (False, True))
-        )
+        for number, (kind, brand, color, is_accessory) in enumerate(product(KINDS, BRANDS, COLORS, (False, True)))
     ]

@@ -68,9 +68,7 @@ def _amasum(folder: Path, products: list[Product], random: Random) -> None:
         for split, item in zip(splits, random.sample(products, len(splits)), strict=True):
             record = {
                 "website_summaries": [{"verdict": item.verdict}],
-                "customer_reviews": [
-                    {"text": text, "helpful_votes": votes} for text, votes in item.reviews(random)
-                ],
+                "customer_reviews": [{"text": text, "helpful_votes": votes} for text, votes in item.reviews(random)],
                 "product_meta": {"title": item.title},
             }
             archive.writestr(f"min_10_max_100_revs_filt_complete/{split}/{item.id}.json", json.dumps(record))

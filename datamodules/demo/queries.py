@@ -10,9 +10,7 @@ from datamodules.demo.catalogue import BRANDS, COLORS, KINDS, MATERIALS, Product
 RESULTS_PER_QUERY = {"E": 3, "S": 2, "C": 2, "I": 2}
 
 
-def judged_queries(
-    products: list[Product], random: Random
-) -> Iterator[tuple[str, list[tuple[Product, str]]]]:
+def judged_queries(products: list[Product], random: Random) -> Iterator[tuple[str, list[tuple[Product, str]]]]:
     for kind, wish in product(KINDS, COLORS + BRANDS):
         by_label = defaultdict(list)
         for item in products:

@@ -48,9 +48,7 @@ class Parquet:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         with self._reading():
-            for batch in self.file.iter_batches(
-                BATCH_ROWS, columns=[self._names[name] for name in self.columns]
-            ):
+            for batch in self.file.iter_batches(BATCH_ROWS, columns=[self._names[name] for name in self.columns]):
                 yield batch.rename_columns(self.columns)
 
     @contextmanager

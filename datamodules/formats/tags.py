@@ -17,9 +17,7 @@ class Tags(Format):
         self._tag = re.compile(rf"\s*,\s*({'|'.join(map(re.escape, self.tags))})(?=[\s,)]|$)\s*")
         self._any_tag = tuple(f" {tag})" for tag in self.tags)
         self._after = {
-            f" {before})": tuple(
-                f" {tag})" for tag in self.tags if not tag.startswith("I-") or tag[2:] == before[2:]
-            )
+            f" {before})": tuple(f" {tag})" for tag in self.tags if not tag.startswith("I-") or tag[2:] == before[2:])
             for before in self.tags
         }
 
@@ -62,9 +60,7 @@ class Tags(Format):
 
     def longest(self, fields: Fields, size: Callable[[tuple[str, ...], bool], int]) -> int:
         numbers = range(len(fields["tokens"]))
-        return sum(size((_opening(fields, n),), n == 0) for n in numbers) + len(numbers) * size(
-            self._any_tag, False
-        )
+        return sum(size((_opening(fields, n),), n == 0) for n in numbers) + len(numbers) * size(self._any_tag, False)
 
 
 def _opening(fields: Fields, number: int) -> str:

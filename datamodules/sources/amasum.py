@@ -31,12 +31,7 @@ class AmaSum(Source):
         files: dict[PurePath, Callable[[], bytes]] = {}
         if self.path.is_dir():
             folders = [self.path, *filter(Path.is_dir, sorted(self.path.iterdir()))]
-            files = {
-                path: path.read_bytes
-                for top in folders
-                for name in SPLITS
-                for path in top.glob(f"{name}/*.json")
-            }
+            files = {path: path.read_bytes for top in folders for name in SPLITS for path in top.glob(f"{name}/*.json")}
         archives = (
             [self.path]
             if self.path.is_file()
@@ -46,9 +41,7 @@ class AmaSum(Source):
             try:
                 archive = zipfile.ZipFile(archives[0])
             except zipfile.BadZipFile as error:
-                raise UserError(
-                    f"{archives[0]} is cut off or is not a zip file. Download it again."
-                ) from error
+                raise UserError(f"{archives[0]} is cut off or is not a zip file. Download it again.") from error
             files = {PurePath(archives[0], name): partial(archive.read, name) for name in archive.namelist()}
         return {
             path: read
@@ -74,9 +67,7 @@ class AmaSum(Source):
                 yield row.id, *_product(json.loads(self._files[row.file]()))
             except (ValueError, KeyError, TypeError, AttributeError, zipfile.BadZipFile) as error:
                 cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
-                raise UserError(
-                    f"{row.file} is not an AmaSum product: {cause}. Mend or remove it."
-                ) from error
+                raise UserError(f"{row.file} is not an AmaSum product: {cause}. Mend or remove it.") from error
 
 
 def _product(product: dict[str, Any]) -> tuple[dict[str, Any], str]:

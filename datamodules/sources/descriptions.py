@@ -29,9 +29,7 @@ class Descriptions(ShoppingQueries):
         }
         rows = []
         for item, product in self.products(set(split_of)):
-            if _passes_the_papers_filter(product) and (
-                text := without_markup(product["product_description"])
-            ):
+            if _passes_the_papers_filter(product) and (text := without_markup(product["product_description"])):
                 # Grouping by description keeps a test product's variants out of training.
                 rows.append((item, digest("".join(text.casefold().split())), split_of[item], item))
         return pd.DataFrame(rows, columns=["id", "group", "split", "item"])

@@ -16,8 +16,7 @@ class Esci(ShoppingQueries):
         rows = self.judgements("example_id", "query_id", "query", "esci_label").drop_duplicates()
         if (repeated := rows["example_id"][rows["example_id"].duplicated()]).size:
             raise UserError(
-                f"{self.examples_path} has different rows with example_id {repeated.iloc[0]}. "
-                "Give each row its own id."
+                f"{self.examples_path} has different rows with example_id {repeated.iloc[0]}. Give each row its own id."
             )
         labels = self.settings.format.labels
         spellings = {spelling.lower(): label for label in labels for spelling in (label[0], label)}

@@ -37,9 +37,7 @@ class QueryNer(Source):
         for number, row in enumerate(table.read().to_pylist(), start=1):
             tokens, tags = [one_line(token) for token in row["tokens"] or []], row["ner_tags"] or []
             if len(tokens) != len(tags) or not all(tokens):
-                raise UserError(
-                    f"{path}, row {number}: every token needs some text and one tag. Mend the row."
-                )
+                raise UserError(f"{path}, row {number}: every token needs some text and one tag. Mend the row.")
             tags = [one_line(names.get(tag, tag)) for tag in tags]
             if stray := [tag for tag in tags if tag.lower() not in spellings]:
                 raise UserError(

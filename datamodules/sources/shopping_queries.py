@@ -64,9 +64,7 @@ class ShoppingQueries(Source):
         rows = pa.table({name: _text(table[name]) for name in wanted}).to_pandas()
         for name in wanted:
             if empty := int((rows[name].fillna("") == "").sum()):
-                raise UserError(
-                    f"{self.examples_path}: '{name}' is empty in {empty} rows. Fill or remove them."
-                )
+                raise UserError(f"{self.examples_path}: '{name}' is empty in {empty} rows. Fill or remove them.")
         return rows.assign(split=self.spelt_out(rows["split"], SPLITS, "split"))
 
     def spelt_out(self, values: pd.Series, spellings: dict[str, str], kind: str) -> pd.Series:
@@ -82,9 +80,7 @@ class ShoppingQueries(Source):
         """Stream the rows of the locale's products with these ids, each once."""
         waiting = set(ids)
         for batch in Parquet(find_file(self.path, PRODUCTS.name), PRODUCT_COLUMNS).batches():
-            batch = batch.filter(
-                pc.equal(pc.utf8_lower(_text(batch["product_locale"])), self.settings.locale)
-            )
+            batch = batch.filter(pc.equal(pc.utf8_lower(_text(batch["product_locale"])), self.settings.locale))
             wanted = pa.array([id_ in waiting for id_ in _text(batch["product_id"]).to_pylist()], pa.bool_())
             for product in batch.filter(wanted).to_pylist():
                 if (id_ := one_line(product["product_id"])) in waiting:

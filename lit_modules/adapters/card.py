@@ -66,9 +66,7 @@ def read_card(folder: Path) -> Card:
         if path.name != FILE:
             return Card(base=Base(model=content.get("base_model_name_or_path") or ""))
         if content["format"] > FORMAT:
-            raise UserError(
-                f"{path} has format {content['format']}, which is newer than {FORMAT}. Upgrade aislebench."
-            )
+            raise UserError(f"{path} has format {content['format']}, which is newer than {FORMAT}. Upgrade aislebench.")
         return Card.model_validate(content)
     except (ValueError, KeyError, TypeError, AttributeError, ValidationError) as error:
         raise UserError(f"{path} is damaged ({first_line(error)}). Restore it, or train again.") from error

@@ -31,13 +31,9 @@ def read_adapter(folder: Path) -> tuple[Any, dict[str, Tensor]]:
         else:
             weights = load_file(folder / "adapter_model.safetensors")
     except Exception as error:  # Each file format has its own class.
-        raise UserError(
-            f"Cannot read the adapter in {folder}: {first_line(error)} Copy or train it again."
-        ) from error
+        raise UserError(f"Cannot read the adapter in {folder}: {first_line(error)} Copy or train it again.") from error
     if not isinstance(config, LoraConfig):
-        raise UserError(
-            f"{folder} holds a {config.peft_type.value} adapter. Only LoRA adapters are supported."
-        )
+        raise UserError(f"{folder} holds a {config.peft_type.value} adapter. Only LoRA adapters are supported.")
     return config, weights
 
 
@@ -45,15 +41,11 @@ def read_factors(folder: Path) -> tuple[Any, dict[str, Factors]]:
     from peft.utils.other import get_pattern_key
 
     config, weights = read_adapter(folder)
-    refusal = (
-        f"{folder} cannot be merged: {{}}, so its update is not the product B·A. Train it as plain LoRA."
-    )
+    refusal = f"{folder} cannot be merged: {{}}, so its update is not the product B·A. Train it as plain LoRA."
     if config.use_dora:
         raise UserError(refusal.replace("{}", "it is a DoRA adapter"))
     if str(config.init_lora_weights).lower() not in ("true", "false", "gaussian", "eva", "orthogonal"):
-        raise UserError(
-            refusal.replace("{}", f"its initialisation ({config.init_lora_weights}) changes the base")
-        )
+        raise UserError(refusal.replace("{}", f"its initialisation ({config.init_lora_weights}) changes the base"))
     parts: dict[str, dict[str, Tensor]] = {}
     for key, weight in weights.items():
         if not (match := KEY.fullmatch(key)) or weight.ndim != 2:
@@ -64,12 +56,8 @@ def read_factors(folder: Path) -> tuple[Any, dict[str, Factors]]:
         if len(part) < 2:
             raise UserError(refusal.replace("{}", f"{layer} lacks a factor"))
         rank = len(part["A"])
-        alpha = config.alpha_pattern.get(
-            get_pattern_key(config.alpha_pattern.keys(), layer), config.lora_alpha
-        )
-        factors[layer] = Factors(
-            part["B"] * (alpha / (math.sqrt(rank) if config.use_rslora else rank)), part["A"]
-        )
+        alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern.keys(), layer), config.lora_alpha)
+        factors[layer] = Factors(part["B"] * (alpha / (math.sqrt(rank) if config.use_rslora else rank)), part["A"])
     return config, factors
 
 
@@ -83,9 +71,7 @@ def write_factors(folder: Path, factors: dict[str, Factors], like: Any) -> None:
         weights[f"base_model.model.{layer}.lora_A.weight"] = torch.nn.functional.pad(
             a, (0, 0, 0, rank - len(a))
         ).contiguous()
-        weights[f"base_model.model.{layer}.lora_B.weight"] = torch.nn.functional.pad(
-            b, (0, rank - len(a))
-        ).contiguous()
+        weights[f"base_model.model.{layer}.lora_B.weight"] = torch.nn.functional.pad(b, (0, rank - len(a))).contiguous()
     LoraConfig(
         r=rank,
         lora_alpha=rank,

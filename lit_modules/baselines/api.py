@@ -30,9 +30,7 @@ class ApiModel(System):
         budget = task.settings.text_tokens or self.settings.max_length
         prompt = whole.shortened(partial(cut, budget=budget, token_ends=_token_ends))
         # No token is shorter than a byte, so any legal answer fits.
-        longest = task.format.longest(
-            example.fields, lambda pieces, first: max(len(p.encode()) for p in pieces)
-        )
+        longest = task.format.longest(example.fields, lambda pieces, first: max(len(p.encode()) for p in pieces))
         params = self.settings.endpoint.params
         ours = {"temperature": 0}
         if "max_completion_tokens" not in params:
@@ -50,9 +48,7 @@ class ApiModel(System):
                 if (path := self.client.cache_path(request)) not in unpaid and not path.exists():
                     unpaid.add(path)
                     prompt_tokens += sum(len(_token_ends(turn["content"])) for turn in request["messages"])
-                    output_tokens += (
-                        request.get("max_tokens") or request.get("max_completion_tokens") or float("inf")
-                    )
+                    output_tokens += request.get("max_tokens") or request.get("max_completion_tokens") or float("inf")
         outputs = "no limit on" if output_tokens == float("inf") else f"at most {output_tokens:,}"
         return (
             f"{len(unpaid):,} requests to {self.settings.endpoint.url} ({total - len(unpaid):,} more are cached): "
@@ -64,9 +60,7 @@ class ApiModel(System):
         distinct = {self.client.cache_path(request): request for request, _ in requests}
         pool = ThreadPoolExecutor(self.settings.requests.concurrency)
         try:
-            for future in as_completed(
-                [pool.submit(self.client.reply, request) for request in distinct.values()]
-            ):
+            for future in as_completed([pool.submit(self.client.reply, request) for request in distinct.values()]):
                 future.result()
                 self.on_progress(1)
         finally:

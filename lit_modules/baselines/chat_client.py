@@ -92,9 +92,7 @@ class ChatClient:
                 "Raise max_new_tokens, or the limit in the endpoint's `params`.",
             )
         if not isinstance(text, str) or (reason != "stop" and not text.strip()):
-            raise self._failure(
-                f"sent a reply with no answer in it (finish reason: {reason}).", "Check the server."
-            )
+            raise self._failure(f"sent a reply with no answer in it (finish reason: {reason}).", "Check the server.")
         return Reply(
             text=self._without_key(text),
             hit_limit=reason == "length",

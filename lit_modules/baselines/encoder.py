@@ -34,9 +34,7 @@ class Classifier(FineTuned):
             ignore_mismatched_sizes=True,  # A model tuned for other classes gets a new head.
         )
 
-    def _encode(
-        self, examples: Sequence[Example]
-    ) -> tuple[Any, list[dict[int, int]], list[tuple[str, bool]]]:
+    def _encode(self, examples: Sequence[Example]) -> tuple[Any, list[dict[int, int]], list[tuple[str, bool]]]:
         """The inputs, the position of each word's first token, and each text with whether it was cut."""
         options = {"truncation": True, "max_length": self.max_length}
         if not self.tags_words:
@@ -47,11 +45,7 @@ class Classifier(FineTuned):
         words = [[f" {token}" for token in example.fields["tokens"]] for example in examples]
         encoded = self.tokenizer(words, is_split_into_words=True, **options)
         firsts = [
-            {
-                word: place
-                for place, word in reversed(list(enumerate(encoded.word_ids(row))))
-                if word is not None
-            }
+            {word: place for place, word in reversed(list(enumerate(encoded.word_ids(row)))) if word is not None}
             for row in range(len(words))
         ]
         return (
@@ -76,17 +70,13 @@ class Classifier(FineTuned):
             else:
                 names = [examples[number].target for number in batch]
             targets = logits.new_tensor([self.classes.index(name) for name in names]).long()
-            yield functional.cross_entropy(logits, targets, reduction="sum") / (
-                sum(map(len, firsts)) or len(examples)
-            )
+            yield functional.cross_entropy(logits, targets, reduction="sum") / (sum(map(len, firsts)) or len(examples))
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
         encoded, firsts, texts = self._encode(examples)
         answers = {}
         for batch, logits in self._logits(encoded):
-            for number, best, scores in zip(
-                batch, logits.argmax(-1).tolist(), logits.log_softmax(-1), strict=True
-            ):
+            for number, best, scores in zip(batch, logits.argmax(-1).tolist(), logits.log_softmax(-1), strict=True):
                 answer = answers[number] = Answer(
                     examples[number], None, prompt_tokens=len(encoded["input_ids"][number])
                 )

@@ -22,21 +22,15 @@ class FineTuned(Learner):
 
     def load(self, pretrained: Pretrained, auto_class: Any, **options: Any) -> None:
         if self.settings.load_in_8bit:
-            raise UserError(
-                f"'{self.name}' trains every weight, which 8 bits rule out. Use --set load_in_8bit=false."
-            )
+            raise UserError(f"'{self.name}' trains every weight, which 8 bits rule out. Use --set load_in_8bit=false.")
         self.pretrained, self.auto_class = pretrained, auto_class
         self.tokenizer = pretrained.tokenizer(split_special_tokens=True)
         if self.tokenizer.pad_token_id is None:
-            raise UserError(
-                f"'{pretrained.name}' has no pad token, so it does not suit '{self.name}'. Change --model."
-            )
+            raise UserError(f"'{pretrained.name}' has no pad token, so it does not suit '{self.name}'. Change --model.")
         self.network = pretrained.load(auto_class, dtype=torch.float32, **options)
         positions = getattr(self.network.config, "max_position_embeddings", None)
         # RoBERTa spends two positions on padding.
-        self.max_length = min(
-            self.settings.max_length, positions - 2 if positions else self.settings.max_length
-        )
+        self.max_length = min(self.settings.max_length, positions - 2 if positions else self.settings.max_length)
         self._counter = text_tokenizer(self.tokenizer)
 
     def lines(self, task: Task, example: Example) -> tuple[str, bool]:

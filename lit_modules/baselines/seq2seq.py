@@ -43,15 +43,9 @@ class Seq2Seq(FineTuned):
             targets = self.padded([answers[number] for number in batch], IGNORED)
             shifted = self.network.prepare_decoder_input_ids_from_labels(labels=targets)
             with mixed_precision(self.settings):
-                logits = self.network(
-                    **self.inputs(encoded, batch), decoder_input_ids=shifted, use_cache=False
-                ).logits
-            losses = functional.cross_entropy(
-                logits.float().flatten(0, 1), targets.flatten(), reduction="none"
-            )
-            yield losses.view(targets.shape).sum(-1) @ losses.new_tensor(
-                [weights[number] for number in batch]
-            )
+                logits = self.network(**self.inputs(encoded, batch), decoder_input_ids=shifted, use_cache=False).logits
+            losses = functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none")
+            yield losses.view(targets.shape).sum(-1) @ losses.new_tensor([weights[number] for number in batch])
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
         encoded, texts = self._encode(examples)
@@ -63,9 +57,7 @@ class Seq2Seq(FineTuned):
         answers = {}
         for batch in self.batches(encoded["input_ids"], GENERATION_PACKS * self.settings.engine.pack_tokens):
             with mixed_precision(self.settings):
-                rows = self.network.generate(
-                    **self.inputs(encoded, batch), max_new_tokens=task.settings.max_new_tokens
-                )
+                rows = self.network.generate(**self.inputs(encoded, batch), max_new_tokens=task.settings.max_new_tokens)
             for number, tokens in zip(batch, rows[:, 1:].tolist(), strict=True):
                 answers[number] = Answer.parsed(
                     task,

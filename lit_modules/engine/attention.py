@@ -56,20 +56,12 @@ def _additive(visible: np.ndarray, groups: int, like: Tensor) -> Tensor:
 def _by_key_head(query: Tensor, batch: int, key_heads: int) -> Tensor:
     """Stack the query heads that share a key head, so that keys are never copied per head."""
     groups, width = query.shape[1] // key_heads, query.shape[2]
-    return (
-        query.reshape(batch, -1, key_heads, groups, width)
-        .transpose(1, 2)
-        .reshape(batch, key_heads, -1, width)
-    )
+    return query.reshape(batch, -1, key_heads, groups, width).transpose(1, 2).reshape(batch, key_heads, -1, width)
 
 
 def _by_token(output: Tensor, heads: int) -> Tensor:
     batch, key_heads, _, width = output.shape
-    return (
-        output.reshape(batch, key_heads, -1, heads // key_heads, width)
-        .transpose(1, 2)
-        .reshape(-1, heads, width)
-    )
+    return output.reshape(batch, key_heads, -1, heads // key_heads, width).transpose(1, 2).reshape(-1, heads, width)
 
 
 class TreeLayout:
@@ -99,14 +91,10 @@ class TreeLayout:
         for number, keys in enumerate(seen):
             self._keys[number, : len(keys)], real[number, : len(keys)] = keys, True
         queries = np.minimum(starts[:, None] + np.arange(block), size - 1)[:, :, None]
-        self._visible = (
-            real[:, None] & (nodes[self._keys][:, None] <= queries) & (queries < ends[self._keys][:, None])
-        )
+        self._visible = real[:, None] & (nodes[self._keys][:, None] <= queries) & (queries < ends[self._keys][:, None])
         self._tensors: tuple[Tensor, Tensor] | None = None
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
         (size, heads, width), key_heads = query.shape, key.shape[1]
         blocks, block, _ = self._visible.shape
         self.layers_seen.append(layer)
@@ -138,9 +126,7 @@ class TreeLayout:
 class RowLayout:
     """A few new tokens for each row of a preallocated cache. The rows share one prefix, stored once."""
 
-    def __init__(
-        self, cache: Tensor, prefix: Tensor | None, lengths: list[int], feeds: list[list[int]]
-    ) -> None:
+    def __init__(self, cache: Tensor, prefix: Tensor | None, lengths: list[int], feeds: list[list[int]]) -> None:
         """`cache` is [layers, 2, rows, key heads, tokens, width] and holds `lengths` tokens of each row."""
         counts, cached = np.array([len(feed) for feed in feeds]), np.array(lengths)
         rows = np.repeat(np.arange(len(feeds)), counts)
@@ -161,17 +147,13 @@ class RowLayout:
         self._ragged = len(rows) < len(feeds) * width
         self._mask: Tensor | None = None
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
         keys, values = self._cache[layer]
         keys[self._rows, :, self._places], values[self._rows, :, self._places] = key, value
         (rows, key_heads, _, width), heads = keys.shape, query.shape[1]
         if self._mask is None:
             self._mask = _additive(self._visible, heads // key_heads, query)
-        query = _by_key_head(
-            (query.index_select(0, self._padded) if self._ragged else query) * scale, rows, key_heads
-        )
+        query = _by_key_head((query.index_select(0, self._padded) if self._ragged else query) * scale, rows, key_heads)
         scores = (keys @ query.mT).mT  # In this order the product reads the cache where it lies.
         if self.prefix is None:
             output = (scores + self._mask).softmax(-1) @ values
@@ -180,10 +162,7 @@ class RowLayout:
             shared = query.transpose(0, 1).reshape(key_heads, -1, width) @ shared_keys.mT
             scores = torch.cat([shared.unflatten(1, (rows, -1)).transpose(0, 1), scores], dim=-1)
             weights = scores.add_(self._mask).softmax(-1)
-            shared = (
-                weights[..., : self.offset].transpose(0, 1).reshape(key_heads, -1, self.offset)
-                @ shared_values
-            )
+            shared = weights[..., : self.offset].transpose(0, 1).reshape(key_heads, -1, self.offset) @ shared_values
             output = weights[..., self.offset :].contiguous() @ values
             output += shared.unflatten(1, (rows, -1)).transpose(0, 1)
         output = _by_token(output, heads)

@@ -79,9 +79,7 @@ class Encoder:
 
     def _ids(self, texts: list[str], literal: bool = True) -> list[Tokens]:
         self._tokenizer.encode_special_tokens = literal
-        return [
-            encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _render(self, turns: int) -> str:
         return self.tokenizer.apply_chat_template(
@@ -103,8 +101,7 @@ class Encoder:
             for prompt in prompts
         ]
         spans = [
-            [text for pair in zip(self._frames(len(own)), [*own, ""], strict=True) for text in pair]
-            for own in turns
+            [text for pair in zip(self._frames(len(own)), [*own, ""], strict=True) for text in pair] for own in turns
         ]
         texts = ["".join(own) for own in spans]
         rows = self._ids(texts, literal=not self.is_chat)
@@ -127,21 +124,15 @@ class Encoder:
             text += span[place:]
         return tokens + self._ids([text])[0]
 
-    def prompts(
-        self, prompts: Sequence[Prompt], limits: Sequence[int], text_tokens: int | None
-    ) -> list[Encoded]:
+    def prompts(self, prompts: Sequence[Prompt], limits: Sequence[int], text_tokens: int | None) -> list[Encoded]:
         """Cut product text until each prompt leaves room for an answer of its limit."""
         budgets = dict.fromkeys(range(len(prompts)), min(text_tokens or self.max_length, self.max_length))
         result = {}
         ends = cache(partial(token_ends, self._tokenizer, self.max_length))
         while budgets:
             self._tokenizer.encode_special_tokens = True
-            short = {
-                n: prompts[n].shortened(partial(cut, budget=budgets[n], token_ends=ends)) for n in budgets
-            }
-            for (number, prompt), (text, tokens) in zip(
-                short.items(), self._whole(list(short.values())), strict=True
-            ):
+            short = {n: prompts[n].shortened(partial(cut, budget=budgets[n], token_ends=ends)) for n in budgets}
+            for (number, prompt), (text, tokens) in zip(short.items(), self._whole(list(short.values())), strict=True):
                 excess = len(tokens) + limits[number] - self.max_length
                 if excess <= 0:
                     result[number] = Encoded(text, tokens, prompt != prompts[number])
@@ -178,9 +169,7 @@ class Encoder:
         """A model without a chat template also stops at a blank line, as the worked examples do."""
         if tokens[-1] in self.ends:
             return True
-        return (
-            not self.is_chat and self._breaks_line(tokens[-1]) and BLANK_LINE in self._decode(tokens).lstrip()
-        )
+        return not self.is_chat and self._breaks_line(tokens[-1]) and BLANK_LINE in self._decode(tokens).lstrip()
 
     def _decode(self, tokens: Tokens) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=False)

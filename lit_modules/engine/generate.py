@@ -86,9 +86,7 @@ class _Batch:
             if count and size > self.settings.pack_tokens:
                 break
             previous, count = writer.prompt, count + 1
-        worth_it = (
-            size >= self.settings.pack_tokens / 2 or count == len(self.waiting) or free >= self.capacity / 4
-        )
+        worth_it = size >= self.settings.pack_tokens / 2 or count == len(self.waiting) or free >= self.capacity / 4
         return [self.waiting.popleft() for _ in range(count if worth_it else 0)]
 
     def _draft(self, writer: Writer) -> Tokens:
@@ -97,9 +95,7 @@ class _Batch:
     def _prefill(self, writers: list[Writer]) -> Iterator[Writer]:
         branches = [list(writer.options) or [self._draft(writer)] for writer in writers]
         trunks = [writer.prompt[self.shared :] + writer.tokens for writer in writers]
-        tree = Tree.of(
-            [trunk + branch for trunk, own in zip(trunks, branches, strict=True) for branch in own]
-        )
+        tree = Tree.of([trunk + branch for trunk, own in zip(trunks, branches, strict=True) for branch in own])
         every = [branch for own in branches for branch in own]
         tails = [path[-len(branch) - 1 :] for path, branch in zip(tree.paths, every, strict=True)]
         wanted = np.unique(np.concatenate(tails))
@@ -119,9 +115,7 @@ class _Batch:
                 yield writer
             else:
                 kept = layout.kept() if kept is None else kept
-                self._admit(
-                    writer, kept[:, :, self.runner.tensor(tree.paths[mine][branch][: len(trunk) + steps])]
-                )
+                self._admit(writer, kept[:, :, self.runner.tensor(tree.paths[mine][branch][: len(trunk) + steps])])
         if self.prefix is None and self.cache is None:
             self._size_for(layout.kept())
 
@@ -145,9 +139,7 @@ class _Batch:
             for writer, cached, draft in zip(self.active, self.cached, drafts, strict=True)
         ]
         ends = np.cumsum([len(feed) for feed in feeds])
-        wanted = np.concatenate(
-            [np.arange(end - len(draft) - 1, end) for end, draft in zip(ends, drafts, strict=True)]
-        )
+        wanted = np.concatenate([np.arange(end - len(draft) - 1, end) for end, draft in zip(ends, drafts, strict=True)])
         logits = self.runner.logits(RowLayout(self.cache, self.prefix, self.cached, feeds), wanted)
         best, first = logits.max(-1).indices.tolist(), 0
         for row, (writer, feed, draft) in enumerate(zip(self.active, feeds, drafts, strict=True)):

@@ -40,9 +40,7 @@ def _score(runner: Runner, writer: Writer, closers: Tokens) -> None:
     )
     writer.scores = [0.0] * len(sequences)
     for pack, logits in runner.last_logits(sequences, counts):
-        rows = np.split(
-            np.arange(len(logits)), np.cumsum([counts[number] for number in pack[:-1]], dtype=int)
-        )
+        rows = np.split(np.arange(len(logits)), np.cumsum([counts[number] for number in pack[:-1]], dtype=int))
         scores = option_scores(logits, rows, [writer.options[number] for number in pack], closers)
         for number, score in zip(pack, scores, strict=True):
             writer.scores[number] = score

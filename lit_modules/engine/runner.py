@@ -45,9 +45,7 @@ class Runner:
                 layout=layout,
             ).logits[0]
 
-    def last_logits(
-        self, sequences: Sequence[Tokens], counts: Sequence[int]
-    ) -> Iterator[tuple[list[int], Tensor]]:
+    def last_logits(self, sequences: Sequence[Tokens], counts: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
         """Pack by pack: some sequences' numbers, and the logits at their last `counts` tokens, end to end."""
         for pack in packs(sequences, self.settings.pack_tokens):
             chosen, wanted = [sequences[number] for number in pack], [counts[number] for number in pack]
@@ -70,13 +68,9 @@ class Runner:
         # A causal model never looks at padding on the right.
         padded = self.tensor([sequence + [0] * (longest - len(sequence)) for sequence in sequences])
         with self.precision():
-            logits = self.model(
-                input_ids=padded, attention_mask=torch.ones_like(padded), use_cache=False
-            ).logits
+            logits = self.model(input_ids=padded, attention_mask=torch.ones_like(padded), use_cache=False).logits
         ends = map(len, sequences)
-        return torch.cat(
-            [row[end - count : end] for row, end, count in zip(logits, ends, counts, strict=True)]
-        )
+        return torch.cat([row[end - count : end] for row, end, count in zip(logits, ends, counts, strict=True)])
 
     @torch.no_grad()
     def _agrees_with_plain_rows(self) -> bool:

@@ -31,7 +31,5 @@ def option_scores(
     """
     log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
     scores = log_probabilities[:, closers].logsumexp(-1)[[int(path[-1]) for path in rows]].cpu().numpy()
-    steps = (
-        log_probabilities[np.concatenate([path[:-1] for path in rows]), np.concatenate(options)].cpu().numpy()
-    )
+    steps = log_probabilities[np.concatenate([path[:-1] for path in rows]), np.concatenate(options)].cpu().numpy()
     return (scores + np.add.reduceat(steps, np.cumsum([0, *map(len, options[:-1])]))).tolist()

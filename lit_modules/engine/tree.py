@@ -52,8 +52,7 @@ def packs(sequences: Sequence[Tokens], pack_tokens: int) -> Iterator[list[int]]:
     """Number the sequences into trees of similar size, none much above `pack_tokens` unless one sequence is."""
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
     new = [
-        len(sequences[number])
-        - (shared_length(sequences[order[place - 1]], sequences[number]) if place else 0)
+        len(sequences[number]) - (shared_length(sequences[order[place - 1]], sequences[number]) if place else 0)
         for place, number in enumerate(order)
     ]
     even = sum(new) / max(1, -(-sum(new) // pack_tokens))

@@ -93,8 +93,7 @@ class Writer:
         for place in range(self._indexed, len(text)):
             self._followers[tuple(text[place - NGRAM : place])] = place
         came_true = (
-            self._expected is not None
-            and text[self._indexed :] == text[self._expected :][: len(text) - self._indexed]
+            self._expected is not None and text[self._indexed :] == text[self._expected :][: len(text) - self._indexed]
         )
         self._streak = self._streak + len(text) - self._indexed if came_true else 0
         self._indexed = len(text)

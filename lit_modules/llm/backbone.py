@@ -31,11 +31,7 @@ class Backbone:
             dtype=getattr(torch, dtype_of(settings)),
             device_map={"": device_of(settings)},
             output_loading_info=True,
-            **(
-                {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
-                if settings.load_in_8bit
-                else {}
-            ),
+            **({"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if settings.load_in_8bit else {}),
         )
         config = self.model.config.get_text_config()
         if report["missing_keys"] or not getattr(config, "is_decoder", True):
@@ -92,7 +88,7 @@ class Backbone:
             if hasattr(module, "cast_input_dtype_enabled"):
                 module.cast_input_dtype_enabled = False  # Autocast would only cast it back.
         if self.settings.gradient_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.model.activation_checkpointing_enable()
         self.model.eval()
 
     def fold(self) -> None:

@@ -28,9 +28,7 @@ class LanguageModel(Learner):
 
     def start_learning(self) -> None:
         self.backbone.new_adapter()
-        self.adapter = nn.ParameterList(
-            weight for weight in self.backbone.model.parameters() if weight.requires_grad
-        )
+        self.adapter = nn.ParameterList(weight for weight in self.backbone.model.parameters() if weight.requires_grad)
 
     def save(self, folder: Path) -> None:
         self.backbone.adapted.save_pretrained(folder, save_embedding_layers=False)
@@ -48,9 +46,7 @@ class LanguageModel(Learner):
 
     def limit(self, task: Task, example: Example) -> int:
         """The most tokens that an answer may take. The longest legal answer always fits."""
-        longest = task.format.longest(
-            example.fields, lambda *next_: max(map(len, self.encoder.pieces(*next_)))
-        )
+        longest = task.format.longest(example.fields, lambda *next_: max(map(len, self.encoder.pieces(*next_))))
         return max(longest + 1, task.settings.max_new_tokens)
 
     def encode(self, task: Task, examples: Sequence[Example]) -> tuple[list[Encoded], list[int]]:
@@ -67,9 +63,7 @@ class LanguageModel(Learner):
             encoded, limits = self.encode(task, own)
             prompts += [prompt.tokens for prompt in encoded]
             written = self.encoder.answers([task.answer(example) for example in own])
-            answers += [
-                [*tokens, self.encoder.end][:limit] for tokens, limit in zip(written, limits, strict=True)
-            ]
+            answers += [[*tokens, self.encoder.end][:limit] for tokens, limit in zip(written, limits, strict=True)]
         return prompts, answers
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
@@ -105,9 +99,7 @@ class LanguageModel(Learner):
                 "scores": scores or None,
             }
             output, size = self.encoder.output(writer.tokens), len(writer.tokens)
-            free.append(
-                Answer.parsed(task, example, output, output_tokens=size, hit_limit=not writer.ended, **shared)
-            )
+            free.append(Answer.parsed(task, example, output, output_tokens=size, hit_limit=not writer.ended, **shared))
             if scores:
                 best = writer.scores.index(max(writer.scores))
                 output, size = list(scores)[best], len(writer.options[best])
@@ -115,7 +107,5 @@ class LanguageModel(Learner):
                 output, size = "".join(twin.cursor.written), len(twin.tokens)
             else:
                 continue
-            constrained.append(
-                Answer.parsed(task, example, output, "constrained", output_tokens=size + 1, **shared)
-            )
+            constrained.append(Answer.parsed(task, example, output, "constrained", output_tokens=size + 1, **shared))
         return free + constrained

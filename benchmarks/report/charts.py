@@ -1,0 +1,233 @@
+"""The report's charts. Each function gives None where the runs have nothing to show."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.colors import qualitative
+
+from benchmarks.report.tables import entry_row
+from benchmarks.scoring.compare import Comparison
+from benchmarks.scoring.systems import Entry
+from benchmarks.settings import Prices
+
+GREY = "#9aa0a6"
+
+
+def _plain(text: str) -> str:
+    """Plotly reads some HTML in labels."""
+    return escape(text, quote=False)
+
+
+def _figure(title: str, traces: Sequence[Any], x: str = "", y: str = "", **layout: Any) -> go.Figure:
+    margin = {"l": 10, "r": 10, "t": 50, "b": 10}
+    defaults = {"template": "plotly_white", "height": 360, "margin": margin, "title_font_size": 15}
+    return go.Figure(traces).update_layout(
+        defaults | layout, title_text=_plain(title), xaxis_title=_plain(x), yaxis_title=_plain(y)
+    )
+
+
+def _colour(comparison: Comparison, label: str) -> str:
+    labels = list(dict.fromkeys(run.label for run in comparison.runs))
+    return qualitative.D3[labels.index(label) % len(qualitative.D3)] if label in labels else GREY
+
+
+def _errors(entries: Sequence[Entry]) -> dict[str, Any]:
+    return {
+        "array": [entry.headline["high"] - entry.headline["value"] for entry in entries],
+        "arrayminus": [entry.headline["value"] - entry.headline["low"] for entry in entries],
+        "thickness": 1,
+    }
+
+
+def _with_floor(figure: go.Figure, entries: Sequence[Entry]) -> go.Figure:
+    if floors := [entry for entry in entries if entry.floor]:
+        best = max(floors, key=lambda entry: entry.headline["value"])
+        figure.add_hline(
+            best.headline["value"], line={"dash": "dot", "color": GREY}, annotation_text=_plain(best.label)
+        )
+    return figure
+
+
+def leaderboard(comparison: Comparison, task: str) -> go.Figure:
+    ranked = sorted(comparison.headlines(task), key=lambda entry: entry.headline["value"])
+    held = [entry for entry in comparison.entries[task] if entry.decoding == "constrained"]
+    bars = go.Bar(
+        y=[_plain(entry.label) for entry in ranked],
+        x=[entry.headline["value"] for entry in ranked],
+        error_x=_errors(ranked),
+        orientation="h",
+        marker_color=[_colour(comparison, entry.label) for entry in ranked],
+        showlegend=False,
+        name="",
+    )
+    marks = go.Scatter(
+        y=[_plain(entry.label) for entry in held],
+        x=[entry.headline["value"] for entry in held],
+        mode="markers",
+        marker={"symbol": "diamond", "color": "white", "size": 9, "line": {"color": "black", "width": 1}},
+        name="constrained",
+    )
+    legend = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"}
+    return _figure(
+        "Leaderboard",
+        [bars, marks],
+        ranked[0].measure.names[0],
+        height=max(360, 24 * len(ranked) + 100),
+        legend=legend,
+    )
+
+
+def size_curve(comparison: Comparison, task: str) -> go.Figure | None:
+    curves = defaultdict(list)
+    for entry in comparison.headlines(task):
+        if size := entry_row(entry, None)["trained on"]:
+            curves[" ".join(word for word in entry.label.split() if not word.startswith("train_size="))].append(
+                (size, entry)
+            )
+    traces = []
+    for label, points in curves.items():
+        sizes, entries = zip(*sorted(points, key=lambda point: point[0]), strict=True)
+        if len(set(sizes)) > 1:
+            traces.append(
+                go.Scatter(
+                    x=sizes,
+                    y=[entry.headline["value"] for entry in entries],
+                    error_y=_errors(entries),
+                    name=_plain(label),
+                )
+            )
+    if not traces:
+        return None
+    figure = _figure(
+        "Score by training size", traces, "training examples", entries[0].measure.names[0], xaxis_type="log"
+    )
+    return _with_floor(figure, comparison.entries[task])
+
+
+def quality_against_cost(comparison: Comparison, task: str, prices: Prices | None) -> go.Figure | None:
+    systems = [entry for entry in comparison.headlines(task) if not entry.floor]
+    if not systems:
+        return None
+    rows = [entry_row(entry, prices) for entry in systems]
+    priced = all(row["price per 1,000"] is not None for row in rows)
+    traces = [
+        go.Scatter(
+            x=[row["price per 1,000" if priced else "s per 1,000"]],
+            y=[entry.headline["value"]],
+            error_y=_errors([entry]),
+            mode="markers",
+            marker={"size": 10, "color": _colour(comparison, entry.label)},
+            name=_plain(entry.label),
+        )
+        for entry, row in zip(systems, rows, strict=True)
+    ]
+    cost = f"{'price' if priced else 'seconds'} per 1,000 predictions"
+    figure = _figure("Quality against cost", traces, cost, systems[0].measure.names[0], xaxis_rangemode="tozero")
+    return _with_floor(figure, comparison.entries[task])
+
+
+def confusion(comparison: Comparison, task: str) -> go.Figure | None:
+    entries = [entry for entry in comparison.headlines(task) if "confusion" in entry.results[0]]
+    if not entries:
+        return None
+    labels = [_plain(label) for label in entries[0].results[0]["by_class"]]
+    traces = [
+        go.Heatmap(
+            z=np.mean([result["confusion"] for result in entry.results], axis=0).round(1).tolist(),
+            x=[*labels, "(invalid)"],
+            y=labels,
+            texttemplate="%{z}",
+            colorscale="Blues",
+            showscale=False,
+            visible=entry is entries[0],
+        )
+        for entry in entries
+    ]
+    buttons = [
+        {
+            "label": _plain(entry.label),
+            "method": "restyle",
+            "args": [{"visible": [other is entry for other in entries]}],
+        }
+        for entry in entries
+    ]
+    menu = {"buttons": buttons, "x": 1, "xanchor": "right", "y": 1.02, "yanchor": "bottom"}
+    return _figure("Confusion matrix", traces, "answer", "truth", updatemenus=[menu], yaxis_autorange="reversed")
+
+
+def loss_curves(comparison: Comparison, task: str) -> go.Figure | None:
+    traces = []
+    for entry in comparison.headlines(task):
+        history = [] if entry.floor else (entry.runs[0]["card"] or {}).get("history", [])
+        for name, mode in (("train/loss", "lines"), ("validation/loss", "markers")):
+            if rows := [row for row in history if name in row]:
+                traces.append(
+                    go.Scatter(
+                        x=[row["step"] for row in rows],
+                        y=[row[name] for row in rows],
+                        mode=mode,
+                        line={"width": 1, "color": _colour(comparison, entry.label)},
+                        marker={"size": 9},
+                        name=_plain(entry.label),
+                        legendgroup=_plain(entry.label),
+                        showlegend=mode == "lines",
+                    )
+                )
+    return _figure("Loss: training (lines) and validation (dots)", traces, "step", "loss") if traces else None
+
+
+def merge_matrix(comparison: Comparison) -> go.Figure | None:
+    """Each merge's and mix's score, as a share of the task's specialist's."""
+    kept: dict[str, dict[str, float]] = defaultdict(dict)
+    for task in comparison.entries:
+        cards = [
+            (entry, entry.runs[0]["card"])
+            for entry in comparison.headlines(task)
+            if entry.runs[0]["card"] and not entry.floor
+        ]
+        alone = [
+            entry.headline["value"] for entry, card in cards if list(card["prompts"]) == [task] and not card["merge"]
+        ]
+        for entry, card in cards:
+            if alone and (card["merge"] or len(card["prompts"]) > 1):
+                kept[entry.label][task] = entry.headline["value"] / alone[0] if alone[0] else float("nan")
+    if not kept:
+        return None
+    shares = [[row.get(task, float("nan")) for task in comparison.entries] for row in kept.values()]
+    trace = go.Heatmap(
+        z=shares,
+        x=list(map(_plain, comparison.entries)),
+        y=list(map(_plain, kept)),
+        text=[["" if np.isnan(share) else f"{share:.0%}" for share in row] for row in shares],
+        texttemplate="%{text}",
+        colorscale="RdYlBu",
+        zmin=0,
+        zmax=1.2,
+        showscale=False,
+        xgap=2,
+        ygap=2,
+    )
+    title = "Merge matrix: share of the specialist's score kept, under free decoding"
+    return _figure(
+        title,
+        [trace],
+        height=34 * len(kept) + 100,
+        yaxis_autorange="reversed",
+        xaxis_showgrid=False,
+        yaxis_showgrid=False,
+    )
+
+
+def task_charts(comparison: Comparison, task: str, prices: Prices | None) -> dict[str, go.Figure]:
+    charts = {
+        "leaderboard": leaderboard(comparison, task),
+        "size_curve": size_curve(comparison, task),
+        "quality_against_cost": quality_against_cost(comparison, task, prices),
+        "confusion": confusion(comparison, task),
+        "loss": loss_curves(comparison, task),
+    }
+    return {name: figure for name, figure in charts.items() if figure is not None}

@@ -1,0 +1,87 @@
+"""One self-contained HTML page for a comparison."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader
+from plotly.offline import get_plotlyjs
+
+from benchmarks.report.charts import merge_matrix, task_charts
+from benchmarks.report.tables import task_sheets
+from benchmarks.scoring.compare import Comparison
+from benchmarks.scoring.tally import key_of
+from benchmarks.settings import Prices
+from datamodules.files.cache import write_text
+from datamodules.hashing import draw
+
+MOST_EXAMPLES, LONGEST_TEXT = 2000, 600
+"""Per task. They keep the page at a size that a browser opens at once."""
+
+
+def _shown(value: Any) -> str:
+    text = " ".join(value) if isinstance(value, list) else str(value)
+    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
+
+
+def _examples(comparison: Comparison, task: str) -> dict[str, Any]:
+    """A seeded sample of the test set, with each system's answer. The page finds the disagreements."""
+    entries = comparison.headlines(task)
+    share = MOST_EXAMPLES / entries[0].results[0]["n"]
+    columns = defaultdict[Path, dict](dict)
+    for column, entry in enumerate(entries):
+        columns[entry.runs[0].folder][key_of(entry.results[0])] = column
+    rows: dict[str, dict[str, Any]] = {}
+    for run in {entry.runs[0].folder: entry.runs[0] for entry in entries}.values():
+        lines = run.settings.tasks[task].prompt.input
+        for sample in run.samples():
+            column = columns[run.folder].get(key_of(sample))
+            if column is None or draw(sample["id"], 0) / 2**63 >= share:
+                continue
+            inputs = [
+                f"{name}: {_shown(value)}"
+                for name, value in sample["inputs"].items()
+                if value and any(f"{{{name}}}" in line for line in lines)
+            ]
+            row = rows.setdefault(
+                sample["id"],
+                {
+                    "id": sample["id"],
+                    "input": "\n".join(inputs),
+                    "target": _shown(sample["target"]),
+                    "answers": [None] * len(entries),
+                },
+            )
+            row["answers"][column] = (
+                _shown(sample["prediction"]) if sample["valid"] else f"(invalid) {_shown(sample['output'])}"
+            )
+    return {
+        "systems": [entry.label for entry in entries],
+        "rows": list(rows.values()),
+        "total": entries[0].results[0]["n"],
+    }
+
+
+def write_page(comparison: Comparison, path: Path, prices: Prices | None) -> None:
+    sections = [
+        {
+            "task": task,
+            "sheets": task_sheets(comparison, task, prices),
+            "charts": {
+                name: json.loads(figure.to_json()) for name, figure in task_charts(comparison, task, prices).items()
+            },
+            "examples": _examples(comparison, task),
+        }
+        for task in comparison.entries
+    ]
+    matrix = merge_matrix(comparison)
+    template = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True).get_template("page.html")
+    studies = list(dict.fromkeys(run.study for run in comparison.runs if run.study))
+    page = template.render(
+        title=", ".join(studies) or "comparison",
+        sections=sections,
+        matrix=None if matrix is None else json.loads(matrix.to_json()),
+        plotly=get_plotlyjs(),
+    )
+    write_text(path, page.encode(errors="replace").decode())

@@ -1,0 +1,184 @@
+"""A comparison as tables, for the terminal, Markdown, CSV and LaTeX."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from statistics import mean, stdev
+from typing import Any, NamedTuple
+
+from benchmarks.report.terminal import grid, price_per_thousand, with_interval
+from benchmarks.scoring.compare import Comparison, Pair
+from benchmarks.scoring.systems import Entry
+from benchmarks.settings import Prices
+
+Row = dict[str, Any]
+"""A cell is text, a number, an estimate or None."""
+NUMBER_FORMATS = {
+    "kept": ".0%",
+    "format": "+.3f",
+    "substance": "+.3f",
+    "p (Holm)": ".4f",
+    "price per 1,000": ".4g",
+    "seed sd": ".3f",
+}
+
+
+class Sheet(NamedTuple):
+    title: str
+    rows: list[Row]
+
+    @property
+    def header(self) -> list[str]:
+        return list(
+            dict.fromkeys(
+                name for row in self.rows for name in row if any(other.get(name) is not None for other in self.rows)
+            )
+        )
+
+    def texts(self) -> list[list[str]]:
+        return [[_text(name, row.get(name)) for name in self.header] for row in self.rows]
+
+
+def _text(column: str, cell: Any) -> str:
+    if isinstance(cell, dict):
+        return with_interval(cell, "+" if column == "difference" else "")
+    if isinstance(cell, float):
+        return format(cell, NUMBER_FORMATS.get(column, ",.1f"))
+    return "" if cell is None else str(cell)
+
+
+def entry_row(entry: Entry, prices: Prices | None) -> Row:
+    """Without `prices`, each run's own are used."""
+    run, result = entry.runs[0], entry.results[0]
+    scores = [result["metrics"][entry.measure.names[0]]["value"] for result in entry.results]
+    cost = {name: entry.cost(name) for name in result["cost"]}
+    card = {} if entry.floor else run["card"] or {}
+    return {
+        "system": entry.label,
+        "decoding": entry.decoding,
+        **entry.metrics,
+        "seed sd": stdev(scores) if len(scores) > 1 else None,
+        "trained on": card.get("examples", {}).get(entry.task, {}).get("used"),
+        "fit s": None if entry.floor else cost["fit_seconds"],
+        "merge s": mean(run["card"]["merge_seconds"] for run in entry.runs) if card.get("merge") else None,
+        "s per 1,000": None if entry.floor else cost["predict_seconds"] * 1000 / result["n"],
+        "price per 1,000": None
+        if entry.floor
+        else price_per_thousand({**result, "cost": cost}, bool(run.settings.api), prices or run.settings.prices),
+    }
+
+
+def pair_row(pair: Pair) -> Row:
+    return {
+        "system": pair.system,
+        "against": pair.against,
+        "difference": pair.difference,
+        "kept": pair.kept,
+        "format": pair.format,
+        "substance": pair.substance,
+        "p (Holm)": pair.p_holm,
+        "verdict": pair.verdict,
+    }
+
+
+def task_sheets(comparison: Comparison, task: str, prices: Prices | None) -> list[Sheet]:
+    entries = comparison.entries[task]
+    result, available = entries[0].results[0], entries[0].runs[0]["rows"][task]["test"]["available"]
+    title = f"{task} on {result['data']}: {result['n']:,} of {available:,} test rows in {result['groups']:,} groups"
+    pairs = [pair_row(pair) for pair in comparison.pairs if pair.task == task]
+    sheets = [
+        Sheet(title, [entry_row(entry, prices) for entry in entries]),
+        Sheet(f"{task}: paired tests of {entries[0].measure.names[0]}", pairs),
+    ]
+    return [sheet for sheet in sheets if sheet.rows]
+
+
+def sheets(comparison: Comparison, prices: Prices | None) -> list[Sheet]:
+    return [sheet for task in comparison.entries for sheet in task_sheets(comparison, task, prices)]
+
+
+def for_terminal(comparison: Comparison, prices: Prices | None) -> Iterator[Any]:
+    for sheet in sheets(comparison, prices):
+        yield from (sheet.title, grid(sheet.header, sheet.texts()))
+
+
+def markdown(comparison: Comparison, prices: Prices | None) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*|<>&~$]|(?<!\w)_|_(?!\w)|(?<=\])[(\[]", r"\\\g<0>", " ".join(text.split()))
+
+    blocks = []
+    for sheet in sheets(comparison, prices):
+        lines = [sheet.header, ["---"] * len(sheet.header), *sheet.texts()]
+        blocks += [escaped(sheet.title), "\n".join(f"| {' | '.join(map(escaped, line))} |" for line in lines)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def latex(comparison: Comparison, prices: Prices | None) -> str:
+    words = {
+        "\\": "textbackslash",
+        "~": "textasciitilde",
+        "^": "textasciicircum",
+        "<": "textless",
+        ">": "textgreater",
+        "|": "textbar",
+    }
+    escapes = str.maketrans(
+        {sign: f"\\{word}{{}}" for sign, word in words.items()}
+        | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+        | {"[": "{[}", "\n": " "}
+    )
+    blocks = []
+    for sheet in sheets(comparison, prices):
+        header, *rows = (
+            " & ".join(cell.translate(escapes) for cell in line) + r" \\" for line in (sheet.header, *sheet.texts())
+        )
+        opening = [
+            r"\begin{table}",
+            rf"\caption{{{sheet.title.translate(escapes)}}}",
+            rf"\begin{{tabular}}{{{'l' * len(sheet.header)}}}",
+        ]
+        blocks.append(
+            "\n".join([*opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{table}"])
+        )
+    return "\n\n".join(blocks) + "\n"
+
+
+def flat_rows(comparison: Comparison, prices: Prices | None) -> Sheet:
+    """One table of plain values: a row per score, then a row per paired test."""
+    rows = [
+        {"task": task, **entry_row(entry, prices)} for task, entries in comparison.entries.items() for entry in entries
+    ]
+    rows += [{"task": pair.task, **pair_row(pair)} for pair in comparison.pairs]
+    flat = []
+    for row in rows:
+        cells = {}
+        for name, cell in row.items():
+            parts = (
+                {name: cell["value"], f"{name} low": cell["low"], f"{name} high": cell["high"]}
+                if isinstance(cell, dict)
+                else {name: cell}
+            )
+            cells |= parts
+        flat.append(cells)
+    return Sheet("comparison", flat)
+
+
+def comma_separated(comparison: Comparison, prices: Prices | None) -> str:
+    def inert(cell: Any) -> Any:
+        """A spreadsheet would run text that starts like a formula."""
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    sheet, text = flat_rows(comparison, prices), io.StringIO()
+    header = sheet.header
+    csv.writer(text, lineterminator="\n").writerows(
+        map(inert, line) for line in (header, *([row.get(name) for name in header] for row in sheet.rows))
+    )
+    return text.getvalue()
+
+
+FORMATS: dict[str, Callable[[Comparison, Prices | None], str]] = {
+    "markdown": markdown,
+    "csv": comma_separated,
+    "latex": latex,
+}

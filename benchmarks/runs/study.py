@@ -1,0 +1,55 @@
+"""Carrying out a study's cells."""
+
+import gc
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.config import Request, resolve
+from benchmarks.console import note
+from benchmarks.layers import merged
+from benchmarks.runs.folder import FORMAT, STUDY_INDEX, Results
+from benchmarks.runs.merging import merge_adapters
+from benchmarks.runs.run import Run
+from benchmarks.runs.study_plan import Cell
+from datamodules.errors import UserError, first_line
+from datamodules.files.cache import write_json
+
+
+def run_cells(name: str, cells: list[Cell], folder: Path) -> list[dict[str, Any]]:
+    """Returns the entries of `study.json`. A cell that fails is recorded there, and the others go on."""
+    done: dict[str, Results] = {}
+    entries = []
+    for number, cell in enumerate(cells, start=1):
+        note(f"[{number}/{len(cells)}] {cell.label} on {','.join(cell.settings.task)}, seed {cell.settings.seed}")
+        entry = {
+            "label": cell.label,
+            "tasks": cell.settings.task,
+            "seed": cell.settings.seed,
+            "run": cell.name,
+            "error": None,
+        }
+        try:
+            settings = resolve(_merged(cell, done)) if cell.merge else cell.settings
+            done[cell.name] = Run(settings, folder / cell.name).carry_out()
+        except Exception as error:
+            entry["error"] = (
+                str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
+            )
+            note(f"This cell failed: {entry['error']}")
+        entries.append(entry)
+        gc.collect()  # A Trainer and its module refer to each other, and would keep the model in memory.
+    write_json(folder / STUDY_INDEX, {"format": FORMAT, "study": name, "cells": entries})
+    return entries
+
+
+def _merged(cell: Cell, done: dict[str, Results]) -> Request:
+    """Merge the cell's specialists, and ask for the result to be scored."""
+    if failed := [parent for parent in cell.parents if parent.name not in done]:
+        raise UserError(f"Its specialist for {failed[0].settings.task[0]} failed.")
+    adapters = [done[parent.name]["results"][0]["checkpoint"] for parent in cell.parents]
+    data = {"tasks": {name: {"data": task.data} for name, task in cell.settings.tasks.items()}}
+    flags = {key: value for key, value in cell.request.flags.items() if key not in ("train_size", "epochs")}
+    request = replace(cell.request, flags=merged(flags, data))
+    adapter = merge_adapters(adapters, str(cell.merge), None, request)
+    return replace(request, flags=request.flags | {"adapter": str(adapter)})

@@ -1,0 +1,153 @@
+"""A study's grids, spelt out as runs."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from benchmarks.config import LANGUAGE_MODEL, Request, names, resolve
+from benchmarks.layers import Layer, merged, nested, validated
+from benchmarks.runs.folder import RESULTS
+from benchmarks.settings import RunSettings
+from datamodules.errors import UserError, unknown
+from datamodules.hashing import digest
+from datamodules.settings import Section
+from lit_modules.settings import check_merge_method
+
+MOST_CELLS = 10_000
+
+
+class Study(Section):
+    about: str = ""
+    settings: dict[str, Any] = {}
+    """For every cell."""
+    grids: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    """In each, a list is a setting's alternatives, and every combination is a cell."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    label: str
+    request: Request
+    settings: RunSettings
+    merge: str | None = None
+    parents: tuple["Cell", ...] = ()
+
+    @property
+    def name(self) -> str:
+        parents = [parent.name for parent in self.parents]
+        merging = self.settings.merging.model_dump() if self.merge else None
+        key = digest([self.settings.identity(), self.merge, merging, parents])[:10]
+        return f"{'+'.join(self.settings.task)}-{self.merge or self.settings.method}-{key}"
+
+    def described(self, folder: Path) -> dict[str, Any]:
+        sizes = {str(self.settings.tasks[task].train_size) for task in self.settings.task}
+        return {
+            "system": self.label,
+            "tasks": ",".join(self.settings.task),
+            "model": self.settings.model,
+            "train size": "/".join(sorted(sizes)) if self.settings.trains and not self.merge else None,
+            "seed": self.settings.seed,
+            "state": "done" if (folder / self.name / RESULTS).exists() else "to run",
+        }
+
+
+def plan(name: str, request: Request, seeds: int) -> list[Cell]:
+    """Every run of the study, each once, and each merge after its specialists."""
+    declared = request.declared("studies")
+    if name not in declared:
+        raise unknown("study", name, [*declared, "all"])
+    if seeds < 1:
+        raise UserError("--seeds must be at least 1.")
+    study = validated(Study, declared[name], f"studies.{name}.")
+    # --task and --method choose among the cells that name theirs, and fill in for those that do not.
+    wanted = {key: names(request.chosen(key)) for key in ("task", "method")}
+    for key, section in (("task", "tasks"), ("method", "methods")):
+        for stray in set(wanted[key]) - set(request.declared(section)):
+            raise unknown(key, stray, request.declared(section))
+    points = [point for grid in study.grids for point in _points(grid, seeds)]
+    several_kinds = len({_module(request, point) for point in points}) > 1
+    cells: dict[str, Cell] = {}
+    for point in points:
+        layer = merged(nested(study.settings), nested(point))
+        if wanted["task"] and "task" in layer:
+            # A mix shrinks to the chosen tasks, unless too few are left to mix.
+            tasks = [task for task in names(layer["task"]) if task in wanted["task"]]
+            if len(tasks) < min(2, len(names(layer["task"]))):
+                continue
+            layer |= {
+                "task": tasks,
+                "keep_out": [task for task in names(layer.get("keep_out")) if task in wanted["task"]],
+            }
+        if wanted["method"] and layer.get("method", wanted["method"][0]) not in wanted["method"]:
+            continue
+        flags = {key: value for key, value in request.flags.items() if not (key in wanted and key in layer)}
+        if several_kinds and _module(request, point) != LANGUAGE_MODEL:
+            flags.pop("model", None)
+        own = replace(request, flags=flags)
+        for repeat in range(seeds):
+            for cell in _cells(own, dict(layer), point, repeat):
+                cells.setdefault(cell.name, cell)
+    return list(cells.values())
+
+
+def folder_for(name: str, cells: list[Cell]) -> Path:
+    """The same for any number of seeds, so that asking for more reuses the runs that are done."""
+    first_seed = [cell.name for cell in cells if cell.settings.seed == cells[0].settings.seed]
+    safe_name = re.sub(r"\W", "-", name)
+    return Path("runs", f"study-{safe_name}-{digest(first_seed)[:10]}")
+
+
+def _points(grid: Layer, seeds: int) -> Iterator[Layer]:
+    choices = [value if isinstance(value, list) else [value] for value in grid.values()]
+    for count, values in enumerate(product(*choices), start=1):
+        if count * seeds > MOST_CELLS:
+            raise UserError(f"A grid may hold {MOST_CELLS:,} runs at most. Split the study.")
+        yield dict(zip(grid, values, strict=True))
+
+
+def _module(request: Request, point: Layer) -> str:
+    return request.declared("methods").get(str(point.get("method")), {}).get("module", LANGUAGE_MODEL)
+
+
+def _cells(request: Request, layer: Layer, point: Layer, repeat: int) -> list[Cell]:
+    merge, paper_size = layer.pop("merge", None), layer.pop("paper_train_size", None)
+    request = replace(request, cell=layer)
+    request.check()
+    served = request.flags.get("api")
+    if served:  # A server can answer only the cells that train nothing, and --model is its model.
+        local = replace(
+            request, flags={key: value for key, value in request.flags.items() if key not in ("api", "model")}
+        )
+        request = local if resolve(local).learns else request
+    first = resolve(request)
+    if paper_size:
+        size = max(1, round(float(paper_size) * first.study_scale))
+        request, point = replace(request, cell=layer | {"train_size": size}), {**point, "train_size": size}
+    request = replace(request, flags=request.flags | {"seed": first.seed + repeat})
+    settings = resolve(request)
+
+    hidden = {"task", "method", "merge", "paper_train_size", *request.flags} - ({"seed"} & point.keys())
+    details = "".join(f" {key}={value}" for key, value in point.items() if key not in hidden)
+    if not merge:
+        return [
+            Cell(
+                (settings.method if len(settings.task) == 1 else f"mixed {settings.method}") + details,
+                request,
+                settings,
+            )
+        ]
+    check_merge_method(merge)
+    if len(settings.task) < 2 or not settings.trains:
+        raise UserError("A cell with `merge` needs several tasks and a method that trains adapters.")
+    parents = []
+    training_details = "".join(f" {part}" for part in details.split() if not part.startswith("merging."))
+    for task in settings.task:
+        alone = replace(request, flags=request.flags | {"task": task, "keep_out": settings.task + settings.keep_out})
+        parents.append(Cell(f"specialist{training_details}", alone, resolve(alone)))
+    members = f" of {'+'.join(settings.task)}" if len(settings.task) == 2 else ""
+    return [*parents, Cell(f"{merge}{members}{details}", request, settings, merge, tuple(parents))]

@@ -1,0 +1,81 @@
+"""Which of two systems is better, how sure that is, and whether format or substance is the cause."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+from benchmarks.scoring.statistics import Estimate, holm, paired
+from benchmarks.scoring.systems import Entry, Labelled, read_entries, read_runs
+
+LEVEL = 0.05
+
+
+@dataclass(frozen=True)
+class Pair:
+    task: str
+    metric: str
+    system: str
+    against: str
+    difference: Estimate
+    p_value: float
+    p_holm: float
+    kept: float | None
+    """The system's score as a share of the other's."""
+    substance: float | None
+    """The part of the difference that remains under constrained decoding."""
+
+    @property
+    def format(self) -> float | None:
+        return None if self.substance is None else self.difference["value"] - self.substance
+
+    @property
+    def verdict(self) -> str:
+        if self.p_holm > LEVEL:
+            return "cannot tell"
+        higher_is_better = self.metric != "invented_numbers"
+        return "better" if (self.difference["value"] > 0) == higher_is_better else "worse"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    runs: list[Labelled]
+    entries: dict[str, list[Entry]]
+    pairs: list[Pair]
+
+    def headlines(self, task: str) -> list[Entry]:
+        return _headlines(self.entries[task])
+
+
+def compare_runs(places: Sequence[Any], against: str = "all") -> Comparison:
+    runs = read_runs(places)
+    entries = read_entries(runs)
+    return Comparison(runs, entries, [pair for own in entries.values() for pair in _pairs(own, against)])
+
+
+def _headlines(entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.decoding != "constrained"]
+
+
+def _pairs(entries: list[Entry], against: str) -> list[Pair]:
+    """The tests of one task, which are one family for Holm's correction."""
+    systems = [entry for entry in _headlines(entries) if not entry.floor]
+    floors = sorted((entry for entry in entries if entry.floor), key=lambda entry: -entry.headline["value"])
+    couples = [couple for couple in combinations(systems, 2) if against == "all" or couple[0] is systems[0]]
+    couples += [(floor, system) for floor in floors[:1] for system in systems]
+    measure = entries[0].measure
+    metric = measure.names[0]
+    tests = [
+        paired(first.counts, second.counts, lambda totals: measure.values(totals)[metric]) for first, second in couples
+    ]
+
+    # A system that writes no text is always in format.
+    in_format = {entry.label: entry.headline["value"] for entry in entries if entry.decoding != "free"}
+    has_format = any(entry.decoding == "constrained" for entry in entries)
+    pairs = []
+    for (first, second), (difference, p_value), p_holm in zip(couples, tests, holm([p for _, p in tests]), strict=True):
+        kept = second.headline["value"] / first.headline["value"] if first.headline["value"] else None
+        split = has_format and first.label in in_format and second.label in in_format
+        substance = in_format[second.label] - in_format[first.label] if split else None
+        pairs.append(Pair(first.task, metric, second.label, first.label, difference, p_value, p_holm, kept, substance))
+    return pairs
