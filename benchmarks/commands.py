@@ -207,7 +207,8 @@ def data(**settings: Any) -> None:
             rows_line(summary),
         )
         show(
-            f"\nA prompt and its answer, before any cut:\n\n{task.prompt(example).plain_text()} {task.answer(example)}\n"
+            "\nA prompt and its answer, before any cut:\n",
+            f"{task.prompt(example).plain_text()} {task.answer(example)}\n",
         )
 
 

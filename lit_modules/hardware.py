@@ -1,9 +1,20 @@
 """The device and the precision that `auto` stands for."""
 
+import os
+
 import torch
 
 from datamodules.errors import UserError
 from lit_modules.settings import SystemSettings
+
+
+def spare_memory() -> None:
+    """Call before the first matrix product.
+
+    oneDNN keeps buffers for its last 1,024 matrix shapes, and packs come in all sizes: that is gigabytes.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "96")
 
 
 def device_of(settings: SystemSettings) -> torch.device:

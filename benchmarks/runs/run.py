@@ -23,7 +23,7 @@ from datamodules.task import named_class
 from lit_modules.adapters.card import Card, read_card, weights_hash
 from lit_modules.baselines.api import ApiModel
 from lit_modules.baselines.floors import FLOORS, Floor
-from lit_modules.hardware import device_of, dtype_of
+from lit_modules.hardware import device_of, dtype_of, spare_memory
 from lit_modules.learner import Learner
 from lit_modules.pretrained import Pretrained, locate
 from lit_modules.system import System
@@ -68,6 +68,7 @@ class Run:
 
     def __init__(self, settings: RunSettings, out: str | Path | None = None) -> None:
         self.settings = settings = settings.model_copy(update={"dtype": dtype_of(settings)})
+        spare_memory()
         self.data = load_data(settings)
         self.floors = [self._floor(name, task) for task in settings.task for name in settings.tasks[task].floors]
         self.system: System | None = None

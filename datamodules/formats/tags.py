@@ -1,4 +1,8 @@
-"""A BIO tag for each of the example's `tokens`, written as `(token, tag)` pairs."""
+"""A BIO tag for each of the example's `tokens`, written as `(token, tag)` pairs.
+
+A taught answer has a space after each opening bracket. A word then keeps the token ids that it has in the
+query, which makes it easier to copy and to recognise. The parser takes pairs with or without it.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -22,24 +26,29 @@ class Tags(Format):
         }
 
     def render(self, fields: Fields, target: list[str]) -> str:
-        return " ".join(f"({token}, {tag})" for token, tag in zip(fields["tokens"], target, strict=True))
+        return " ".join(f"( {token}, {tag})" for token, tag in zip(fields["tokens"], target, strict=True))
 
     def parse(self, fields: Fields, output: str) -> Parsed:
         """Each token must come back, in order, with a known tag. Otherwise the whole query is `O`."""
-        rest, tags = output.strip(), []
-        for number, token in enumerate(fields["tokens"]):
+        text, tokens = output.strip(), fields["tokens"]
+        tags = self._pairs(tokens, text)
+        if tags is None and text.startswith("[") and text.endswith("]"):
+            tags = self._pairs(tokens, text[1:-1].strip())
+        return Parsed([OUTSIDE] * len(tokens), False) if tags is None else Parsed(tags, True)
+
+    def _pairs(self, tokens: list[str], rest: str) -> list[str] | None:
+        tags = []
+        for number, token in enumerate(tokens):
             # The token is matched as it stands, since it may itself hold brackets, commas or quotes.
             starts = [rest]
             if number and (gap := BETWEEN_PAIRS.match(rest)):
                 starts.insert(0, rest[gap.end() :])
             pair = next(filter(None, (self._pair(token, start) for start in starts)), None)
             if pair is None:
-                break
+                return None
             tags.append(pair[0])
             rest = pair[1].lstrip()
-        if rest or len(tags) < len(fields["tokens"]):
-            return Parsed([OUTSIDE] * len(fields["tokens"]), False)
-        return Parsed(tags, True)
+        return None if rest else tags
 
     def _pair(self, token: str, text: str) -> tuple[str, str] | None:
         """The tag of `token` at the start of `text`, and the text that is left."""
@@ -64,4 +73,4 @@ class Tags(Format):
 
 
 def _opening(fields: Fields, number: int) -> str:
-    return f"{' ' if number else ''}({fields['tokens'][number]},"
+    return f"{' ' if number else ''}( {fields['tokens'][number]},"

@@ -1,14 +1,40 @@
 """The likelihood of given answers: the training loss and the scores of options."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.tree import Tokens
+
+
+BLOCK_LOGITS = 2**21
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """A weighted sum of losses in float32, a block of rows at a time.
+
+    The stock function would hold four float32 copies of all the logits, more than a small model's activations.
+    """
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        total, context.gradient = weights.new_zeros(()), torch.empty_like(logits)
+        rows = max(1, BLOCK_LOGITS // logits.shape[1])
+        for block, gradient, target, weight in zip(
+            *(tensor.split(rows) for tensor in (logits, context.gradient, targets[:, None], weights[:, None])), strict=True
+        ):
+            log_probabilities = block.log_softmax(-1, dtype=torch.float32)
+            total -= (log_probabilities.gather(1, target) * weight).sum()
+            gradient.copy_(log_probabilities.exp_().mul_(weight).scatter_add_(1, target, -weight))
+        return total
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return vars(context).pop("gradient").mul_(scale), None, None
 
 
 def answer_losses(
@@ -19,7 +45,7 @@ def answer_losses(
     for pack, logits in runner.last_logits(sequences, [len(answer) for answer in answers]):
         targets = runner.tensor([token for number in pack for token in answers[number]])
         scale = runner.tensor([weights[number] for number in pack for _ in answers[number]])
-        yield functional.cross_entropy(logits.float(), targets, reduction="none") @ scale
+        yield _CrossEntropy.apply(logits, targets, scale)
 
 
 def option_scores(

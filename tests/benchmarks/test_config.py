@@ -103,7 +103,8 @@ def test_a_bad_config_file_is_named(cli, text, message):
 
 def test_help_tasks_and_settings_import_no_torch():
     code = (
-        "import sys; from benchmarks.cli import main, parser; parser().format_help(); light = 'pydantic' not in sys.modules;"
+        "import sys; from benchmarks.cli import main, parser; parser().format_help();"
+        "light = 'pydantic' not in sys.modules;"
         "main(['tasks']); main(['run', 'study', 'all', '--dry-run']); sys.exit(not light or 'torch' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2])

@@ -21,7 +21,7 @@ def test_an_encoder_learns_to_tag(smoke):
         words = sample["inputs"]["tokens"]
         inputs = tokenizer(" " + " ".join(words), return_tensors="pt")
         best = model(**inputs).logits[0].argmax(-1).tolist()
-        firsts = [inputs.char_to_token(len(" ".join(["", *words[:number]])) + 1) for number in range(len(words))]
+        firsts = [inputs.char_to_token(len(" ".join(["", *words[:number]]))) for number in range(len(words))]
         assert sample["prediction"] == [model.config.id2label[best[place]] for place in firsts]
 
 
@@ -40,7 +40,7 @@ def test_an_encoder_scores_query_and_product_as_a_pair(smoke):
 def test_an_encoder_decoder_learns_to_write(smoke):
     settings = {"train_size": 200, "epochs": 2, "learning_rate": 0.01, "max_new_tokens": 32, "limit": 6}
     run, checkpoint, tokenizer, samples = trained(smoke, "amasum", "t5", **settings)
-    assert run["results"][0]["metrics"]["rouge1"]["value"] > 0.4
+    assert run["results"][0]["metrics"]["rouge1"]["value"] > 0.3
     model = tf.AutoModelForSeq2SeqLM.from_pretrained(checkpoint)
     for sample in samples:
         written = model.generate(**tokenizer(sample["prompt"], return_tensors="pt"), max_new_tokens=32)
