@@ -10,7 +10,7 @@ from benchmarks.layers import Layer, assignment, built_in, flattened, merged, ne
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
 from datamodules.settings import TaskSettings
-from lit_modules.adapters.card import Card, read_card
+from lit_modules.adapters.card import LOADING_KEYS, Card, read_card
 from lit_modules.settings import Endpoint
 
 SECTIONS = ("tasks", "methods", "profiles", "studies")
@@ -68,6 +68,13 @@ class Request:
     def chosen(self, key: str) -> Any:
         return merged(*self.layers).get(key)
 
+    @property
+    def profile_name(self) -> str:
+        return _pick(self, "profiles", "profile", self.chosen("profile") or built_in()["defaults"]["profile"])
+
+    def profile(self) -> Layer:
+        return self.declared("profiles")[self.profile_name]
+
     def check(self) -> None:
         """A misspelt name is an error even where this run would not have read it."""
         for layer in (*self.layers, *self.declared("profiles").values()):
@@ -117,16 +124,17 @@ def _pick(request: Request, section: str, kind: str, name: Any) -> str:
     return str(name)
 
 
-def resolve(request: Request) -> RunSettings:
-    defaults = built_in()["defaults"]
-    adapter = request.chosen("adapter")
-    card = read_card(Path(str(adapter)).expanduser()) if adapter else None
+def resolve(request: Request, card: Card | None = None) -> RunSettings:
+    """`card` brings a base and prompts, and by default is that of the requested adapter."""
+    if adapter := request.chosen("adapter"):
+        card = read_card(Path(str(adapter)).expanduser())
     tasks = names(request.chosen("task")) or list(card.prompts if card else ())
     if not tasks:
         raise UserError(f"Name a task with --task: {', '.join(request.declared('tasks'))}.")
-    profile_name = _pick(request, "profiles", "profile", request.chosen("profile") or defaults["profile"])
-    profile = request.declared("profiles")[profile_name]
-    method = request.chosen("method") or (card.method if card else profile.get("method", defaults["method"]))
+    profile = request.profile()
+    method = request.chosen("method") or (
+        card.method if card else profile.get("method", built_in()["defaults"]["method"])
+    )
     method = _pick(request, "methods", "method", method)
     keep_out = [name for name in sorted(names(request.chosen("keep_out"))) if name not in tasks]
 
@@ -145,7 +153,7 @@ def resolve(request: Request) -> RunSettings:
         "task": tasks,
         "keep_out": keep_out,
         "method": method,
-        "profile": profile_name,
+        "profile": request.profile_name,
     }
     settings = validated(RunSettings, values | {"tasks": task_settings})
     return _checked(settings, request, card)
@@ -162,7 +170,7 @@ def _brought_by(card: Card, task: str, asked: Layer) -> Layer:
     for key, value in flattened(asked).items():
         if theirs.get(key, value) != value:
             raise UserError(f"The adapter was trained with another '{key}' for {task}. Leave that setting out.")
-    loading = {key: card.training[key] for key in ("load_in_8bit", "max_length") if key in card.training}
+    loading = {key: card.training[key] for key in LOADING_KEYS if key in card.training}
     return {"model": card.base.model, "revision": card.base.revision, **loading, **prompt}
 
 
@@ -183,7 +191,7 @@ def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunS
     changes: Layer = {}
     if settings.trains and any(settings.tasks[task].shots for task in settings.task):
         raise UserError(f"'{settings.method}' trains, so it takes no shots. Use --method few-shot.")
-    if card:
+    if card and settings.adapter:
         if settings.module != card.training.get("module", LANGUAGE_MODEL):
             raise UserError(
                 f"{settings.adapter} was trained by '{card.method}', not '{settings.method}'. Leave --method out."
@@ -192,7 +200,7 @@ def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunS
             raise UserError(
                 f"--adapter trains nothing, so --{flag.replace('_', '-')} conflicts with it. Leave one out."
             )
-        changes["adapter"] = str(Path(str(settings.adapter)).expanduser().resolve())
+        changes["adapter"] = str(Path(settings.adapter).expanduser().resolve())
     if settings.api:
         if settings.learns or card or settings.module != LANGUAGE_MODEL:
             raise UserError("--api serves only --method zero-shot or few-shot, with no adapter.")

@@ -82,7 +82,7 @@ def nested(dotted: Mapping[str, Any]) -> Layer:
 
 
 def flattened(layer: Mapping[str, Any], prefix: str = "") -> Layer:
-    result = {}
+    result: Layer = {}
     for key, value in layer.items():
         result |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return result

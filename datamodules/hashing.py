@@ -17,7 +17,7 @@ def digest_files(paths: Iterable[Path]) -> str:
     contents = []
     for path in sorted(paths):
         with path.open("rb") as file:
-            contents.append((path.name, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()))  # type: ignore[arg-type]
+            contents.append((path.name, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()))
     return digest(contents)
 
 

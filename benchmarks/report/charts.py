@@ -10,11 +10,12 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 
 from benchmarks.report.tables import entry_row
+from benchmarks.runs.study_plan import SPECIALIST
 from benchmarks.scoring.compare import Comparison
 from benchmarks.scoring.systems import Entry
 from benchmarks.settings import Prices
 
-GREY = "#9aa0a6"
+GREY, COLOURS = "#9aa0a6", qualitative.Plotly
 
 
 def _plain(text: str) -> str:
@@ -32,7 +33,7 @@ def _figure(title: str, traces: Sequence[Any], x: str = "", y: str = "", **layou
 
 def _colour(comparison: Comparison, label: str) -> str:
     labels = list(dict.fromkeys(run.label for run in comparison.runs))
-    return qualitative.D3[labels.index(label) % len(qualitative.D3)] if label in labels else GREY
+    return COLOURS[labels.index(label) % len(COLOURS)] if label in labels else GREY
 
 
 def _errors(entries: Sequence[Entry]) -> dict[str, Any]:
@@ -181,45 +182,40 @@ def loss_curves(comparison: Comparison, task: str) -> go.Figure | None:
 
 
 def merge_matrix(comparison: Comparison) -> go.Figure | None:
-    """Each merge's and mix's score, as a share of the task's specialist's."""
-    kept: dict[str, dict[str, float]] = defaultdict(dict)
+    """Each merge's and mix's score, coloured by its share of the task's specialist's."""
+    cells: dict[str, dict[str, tuple[float | None, str]]] = defaultdict(dict)
     for task in comparison.entries:
-        cards = [
-            (entry, entry.runs[0]["card"])
-            for entry in comparison.headlines(task)
-            if entry.runs[0]["card"] and not entry.floor
-        ]
-        alone = [
-            entry.headline["value"] for entry, card in cards if list(card["prompts"]) == [task] and not card["merge"]
-        ]
-        for entry, card in cards:
-            if alone and (card["merge"] or len(card["prompts"]) > 1):
-                kept[entry.label][task] = entry.headline["value"] / alone[0] if alone[0] else float("nan")
-    if not kept:
+        trained = [(entry, entry.runs[0]["card"]) for entry in comparison.headlines(task) if not entry.floor]
+        joint = [entry for entry, card in trained if card and (card["merge"] or len(card["prompts"]) > 1)]
+        alone = [entry for entry, card in trained if card and entry not in joint]
+        alone.sort(key=lambda entry: entry.label != SPECIALIST)
+        for entry in joint if alone else ():
+            score, reference = entry.headline["value"], alone[0].headline["value"]
+            kept = score / reference if reference else None
+            cells[entry.label][task] = kept, f"{score:.3f}" + ("" if kept is None else f" ({kept:.0%})")
+    if not cells:
         return None
-    shares = [[row.get(task, float("nan")) for task in comparison.entries] for row in kept.values()]
+    table = [[row.get(task, (None, "")) for task in comparison.entries] for row in cells.values()]
     trace = go.Heatmap(
-        z=shares,
+        z=[[kept for kept, _ in row] for row in table],
         x=list(map(_plain, comparison.entries)),
-        y=list(map(_plain, kept)),
-        text=[["" if np.isnan(share) else f"{share:.0%}" for share in row] for row in shares],
+        y=list(map(_plain, cells)),
+        text=[[text for _, text in row] for row in table],
         texttemplate="%{text}",
         colorscale="RdYlBu",
         zmin=0,
-        zmax=1.2,
+        zmax=1.25,
         showscale=False,
         xgap=2,
         ygap=2,
     )
-    title = "Merge matrix: share of the specialist's score kept, under free decoding"
-    return _figure(
-        title,
-        [trace],
-        height=34 * len(kept) + 100,
-        yaxis_autorange="reversed",
-        xaxis_showgrid=False,
-        yaxis_showgrid=False,
-    )
+    layout: dict[str, Any] = {
+        "height": 34 * len(cells) + 100,
+        "yaxis_autorange": "reversed",
+        "xaxis_showgrid": False,
+        "yaxis_showgrid": False,
+    }
+    return _figure("Merge matrix: score under free decoding, and the share of the specialist's", [trace], **layout)
 
 
 def task_charts(comparison: Comparison, task: str, prices: Prices | None) -> dict[str, go.Figure]:

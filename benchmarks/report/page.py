@@ -30,8 +30,8 @@ def _examples(comparison: Comparison, task: str) -> dict[str, Any]:
     entries = comparison.headlines(task)
     share = MOST_EXAMPLES / entries[0].results[0]["n"]
     columns = defaultdict[Path, dict](dict)
-    for column, entry in enumerate(entries):
-        columns[entry.runs[0].folder][key_of(entry.results[0])] = column
+    for place, entry in enumerate(entries):
+        columns[entry.runs[0].folder][key_of(entry.results[0])] = place
     rows: dict[str, dict[str, Any]] = {}
     for run in {entry.runs[0].folder: entry.runs[0] for entry in entries}.values():
         lines = run.settings.tasks[task].prompt.input

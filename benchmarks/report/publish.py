@@ -75,7 +75,7 @@ def _log_system(logger: Any, run: Results, results: list[dict[str, Any]]) -> Non
     logger.log_hyperparams({**config, "system": results[0]["system"], "floor": floor})
     for row in [] if floor else (run["card"] or {}).get("history", []):
         logger.log_metrics({name: value for name, value in row.items() if name != "step"}, step=int(row["step"]))
-    summary = {}
+    summary: dict[str, float] = {}
     for result in results:
         # Every system's headline has the same key, whether or not it writes text.
         prefix = result["task"] + "/constrained" * (result["decoding"] == "constrained")

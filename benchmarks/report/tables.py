@@ -152,7 +152,7 @@ def flat_rows(comparison: Comparison, prices: Prices | None) -> Sheet:
     rows += [{"task": pair.task, **pair_row(pair)} for pair in comparison.pairs]
     flat = []
     for row in rows:
-        cells = {}
+        cells: Row = {}
         for name, cell in row.items():
             parts = (
                 {name: cell["value"], f"{name} low": cell["low"], f"{name} high": cell["high"]}
@@ -171,9 +171,8 @@ def comma_separated(comparison: Comparison, prices: Prices | None) -> str:
 
     sheet, text = flat_rows(comparison, prices), io.StringIO()
     header = sheet.header
-    csv.writer(text, lineterminator="\n").writerows(
-        map(inert, line) for line in (header, *([row.get(name) for name in header] for row in sheet.rows))
-    )
+    lines: list[list[Any]] = [header, *([row.get(name) for name in header] for row in sheet.rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(inert, line) for line in lines)
     return text.getvalue()
 
 

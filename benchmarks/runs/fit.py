@@ -15,7 +15,8 @@ from benchmarks.runs.trainer import trainer_for
 from benchmarks.scoring.metrics import Measure
 from benchmarks.scoring.validation import TaskMetric
 from datamodules.errors import UserError
-from datamodules.files.cache import atomic
+from datamodules.files.cache import atomic, cache_folder
+from datamodules.hashing import digest
 from datamodules.module import ShopDataModule
 from lit_modules.adapters.card import FILE, PROMPT_KEYS, Base, Card, read_card
 from lit_modules.learner import Learner
@@ -36,16 +37,21 @@ def planned_card(settings: SystemSettings, data: ShopDataModule, base: Pretraine
     )
 
 
+def resume_file(card: Card) -> Path:
+    return Path(f"{card.folder()}.resume")
+
+
 def train_once(system: Learner, data: ShopDataModule, card: Card) -> Card:
     """Leave `system` with the weights of the card's checkpoint, training them only if nobody has."""
     folder = card.folder()
-    folder.parent.mkdir(exist_ok=True)
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
+    with FileLock(cache_folder("locks") / digest(str(folder))):
         if (folder / FILE).exists():
             note(f"Using the checkpoint {folder}")
             system.restore(folder)
             return read_card(folder)
-        state = folder.with_name(f"{folder.name}.resume")
+        if folder.exists():
+            raise UserError(f"{folder} has lost its {FILE}. Delete the folder to train again.")
+        state = resume_file(card)
         card = card.model_copy(update=fit(system, data, state))
         with atomic(folder) as draft:
             system.save(draft)

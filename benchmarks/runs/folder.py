@@ -106,20 +106,30 @@ class RunFolder:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        self.check()  # Again, since loading the model took a while.
+        existed = self.path.exists()
         self.progress.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.progress / ".lock").acquire(blocking=False)
         except Timeout as error:
             raise UserError(f"Another process is working in {self.path}. Wait for it to end.") from error
         with lock:
-            self.check()
             if not self.finished:
                 write_json(self.progress / "inputs.json", self.inputs)
                 write_text(
                     self.path / CONFIG,
                     yaml.safe_dump(self.settings.as_config(), sort_keys=False, allow_unicode=True),
                 )
-            yield
+            try:
+                yield
+            except UserError:
+                # With nothing to resume, the folder must not stand in the way of a mended command.
+                if not any(self.progress.glob("*/*/*.json")):
+                    (self.path / CONFIG).unlink()
+                    shutil.rmtree(self.progress)
+                    if not (existed or any(self.path.iterdir())):
+                        self.path.rmdir()
+                raise
         shutil.rmtree(self.progress)
 
     def write_samples(self, samples: Iterable[Sample]) -> Iterator[Sample]:

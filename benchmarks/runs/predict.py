@@ -47,7 +47,7 @@ class Predictions(Callback):
     def on_predict_batch_start(self, *_: Any, **__: Any) -> None:
         self._start = time.perf_counter()
 
-    def on_predict_batch_end(  # type: ignore[override]
+    def on_predict_batch_end(
         self, trainer: Trainer, module: LightningModule, samples: list[Sample], step: Step, *_: Any
     ) -> None:
         cost = {"seconds": time.perf_counter() - self._start, "peak_memory_mb": self._meter.peak_memory_mb}

@@ -20,7 +20,7 @@ from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
 from datamodules.module import ShopDataModule
 from datamodules.task import named_class
-from lit_modules.adapters.card import Card, read_card, weights_hash
+from lit_modules.adapters.card import Base, Card, read_card, weights_hash
 from lit_modules.baselines.api import ApiModel
 from lit_modules.baselines.floors import FLOORS, Floor
 from lit_modules.hardware import device_of, dtype_of, spare_memory
@@ -44,11 +44,10 @@ def load_data(settings: RunSettings, **options: Any) -> ShopDataModule:
     return data
 
 
-def base_of(settings: RunSettings) -> Pretrained:
-    """The model to load, which must be the one that an adapter was trained on."""
-    if not settings.adapter:
+def base_of(settings: RunSettings, wanted: Base | None) -> Pretrained:
+    """The model to load, which must be `wanted` if an adapter was trained on that."""
+    if not wanted:
         return locate(settings.model, settings.revision)
-    wanted = read_card(Path(settings.adapter)).base
     base = locate(settings.model, settings.revision if settings.model == wanted.model else None)
     revision = wanted.revision
     # A plain PEFT folder may name a path on another machine. Then the user's word is all there is.
@@ -57,8 +56,8 @@ def base_of(settings: RunSettings) -> Pretrained:
         revision = None if elsewhere else locate(wanted.model).revision
     if revision and revision != base.revision:
         raise UserError(
-            f"{settings.adapter} was trained on {wanted.model} (revision {revision}), not on {base.name} "
-            f"(revision {base.revision}). Leave --model out, or pass the model that it was trained on."
+            f"The adapter was trained on {wanted}, not on {base.name} (revision {base.revision}). "
+            "Leave --model out, or pass the model that it was trained on."
         )
     return base
 
@@ -76,7 +75,9 @@ class Run:
             kind = ApiModel if settings.api else named_class(settings.module)
             self.system = kind(settings.method, settings, self.data.tasks)
         self._check_metrics()
-        self.base = base_of(settings) if self.system and self.system.needs_model else None
+        self.brought = read_card(Path(settings.adapter)) if settings.adapter else None
+        wanted = self.brought.base if self.brought else None
+        self.base = base_of(settings, wanted) if self.system and self.system.needs_model else None
         inputs = {
             "model_revision": self.base.revision if self.base else None,
             "adapter_hash": weights_hash(Path(settings.adapter)) if settings.adapter else None,
@@ -124,7 +125,7 @@ class Run:
 
     def _checkpoint(self) -> tuple[Card | None, str | None]:
         if self.settings.adapter:
-            return read_card(Path(self.settings.adapter)), self.settings.adapter
+            return self.brought, self.settings.adapter
         if not (self.settings.trains and isinstance(self.system, Learner) and self.base):
             return None, None
         card = train_once(self.system, self.data, planned_card(self.settings, self.data, self.base))

@@ -19,6 +19,7 @@ from datamodules.settings import Section
 from lit_modules.settings import check_merge_method
 
 MOST_CELLS = 10_000
+SPECIALIST = "specialist"
 
 
 class Study(Section):
@@ -148,6 +149,6 @@ def _cells(request: Request, layer: Layer, point: Layer, repeat: int) -> list[Ce
     training_details = "".join(f" {part}" for part in details.split() if not part.startswith("merging."))
     for task in settings.task:
         alone = replace(request, flags=request.flags | {"task": task, "keep_out": settings.task + settings.keep_out})
-        parents.append(Cell(f"specialist{training_details}", alone, resolve(alone)))
+        parents.append(Cell(SPECIALIST + training_details, alone, resolve(alone)))
     members = f" of {'+'.join(settings.task)}" if len(settings.task) == 2 else ""
     return [*parents, Cell(f"{merge}{members}{details}", request, settings, merge, tuple(parents))]

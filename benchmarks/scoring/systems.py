@@ -24,7 +24,7 @@ class Labelled(NamedTuple):
     study: str | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     """One system on one task under one decoding. A study's seeds are pooled into one entry."""
 

@@ -14,11 +14,16 @@ FORMAT = 1
 FILE = "card.json"
 PROMPT_KEYS = {"prompt", "format", "text_tokens", "max_new_tokens"}
 """The task settings that shape what a model is shown in training."""
+LOADING_KEYS = ("load_in_8bit", "max_length")
+"""The training settings that a checkpoint also brings to evaluation."""
 
 
 class Base(BaseModel):
     model: str
     revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.model} (revision {self.revision})" if self.revision else self.model
 
 
 class Card(BaseModel):
@@ -34,6 +39,8 @@ class Card(BaseModel):
     parents: list[str] = []
     """The hashes of the weights that were merged."""
     merge: dict[str, Any] | None = None
+    mixing: dict[str, list[float]] = {}
+    """For a `tuned` merge: by layer, each parent's fitted weight."""
     fit_seconds: float = 0.0
     """For a merge, this includes training its parents."""
     merge_seconds: float = 0.0

@@ -39,7 +39,8 @@ class ApiModel(System):
         return {name: value for name, value in request.items() if value is not None}, prompt != whole
 
     def plan(self) -> str:
-        total = prompt_tokens = output_tokens = 0
+        total = prompt_tokens = 0
+        output_tokens: float = 0
         unpaid = set()
         for task in self.tasks.values():
             for example in task.test:

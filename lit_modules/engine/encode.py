@@ -119,7 +119,7 @@ class Encoder:
             place = 0
             for match in self._special_name.finditer(span) if number % 2 == 0 else ():
                 tokens += self._ids([text + span[place : match.start()]])[0]
-                tokens.append(self._tokenizer.token_to_id(match[0]))
+                tokens += self._ids([match[0]], literal=False)[0]
                 text, place = "", match.end()
             text += span[place:]
         return tokens + self._ids([text])[0]

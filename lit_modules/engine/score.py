@@ -10,7 +10,6 @@ from torch import Tensor
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.tree import Tokens
 
-
 BLOCK_LOGITS = 2**21
 
 
@@ -25,7 +24,8 @@ class _CrossEntropy(torch.autograd.Function):
         total, context.gradient = weights.new_zeros(()), torch.empty_like(logits)
         rows = max(1, BLOCK_LOGITS // logits.shape[1])
         for block, gradient, target, weight in zip(
-            *(tensor.split(rows) for tensor in (logits, context.gradient, targets[:, None], weights[:, None])), strict=True
+            *(tensor.split(rows) for tensor in (logits, context.gradient, targets[:, None], weights[:, None])),
+            strict=True,
         ):
             log_probabilities = block.log_softmax(-1, dtype=torch.float32)
             total -= (log_probabilities.gather(1, target) * weight).sum()
@@ -33,7 +33,7 @@ class _CrossEntropy(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(context: Any, scale: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor, None, None]:
         return vars(context).pop("gradient").mul_(scale), None, None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -92,7 +92,7 @@ class LanguageModel(Learner):
         free, constrained = [], []
         for example, prompt, writer in zip(examples, prompts, writers, strict=True):
             scores = dict(zip(task.format.options(example.fields), writer.scores, strict=True))
-            shared = {
+            shared: dict[str, Any] = {
                 "prompt": prompt.text,
                 "prompt_tokens": len(prompt.tokens),
                 "prompt_cut": prompt.was_cut,

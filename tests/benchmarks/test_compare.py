@@ -101,7 +101,7 @@ def test_the_page_in_a_browser(study):
         page.goto(Path("page.html").resolve().as_uri())
 
         for chart in ("merge_matrix", "leaderboard", "size_curve", "quality_against_cost", "confusion", "loss"):
-            page.wait_for_selector(f"[data-chart={chart}] .main-svg .xtick")
+            page.wait_for_selector(f"[data-chart={chart}] .xtick text")
         assert ODD_LABEL in page.locator("[data-chart=leaderboard] .ytick").all_text_contents()
 
         examples = page.locator(".examples").first
@@ -118,19 +118,36 @@ def test_the_page_in_a_browser(study):
 
 
 def wandb_runs(folder):
-    """What the real client wrote, as `wandb leet summary` reads it back."""
-    return [
-        subprocess.run(
-            [sys.executable, "-m", "wandb", "leet", "summary", run], capture_output=True, text=True, check=True
-        ).stdout
-        for run in sorted(Path(folder).glob("wandb/offline-run-*"))
-    ]
+    """What the real client wrote, by run name, as `wandb leet summary` reads it back."""
+    command = [Path(sys.executable).with_name("wandb"), "leet", "summary", "--keys", "*"]
+    runs = [json.loads(subprocess.check_output([*command, run])) for run in Path(folder).glob("wandb/offline-run-*")]
+    return {run["name"]: run for run in runs}
 
 
-def test_wandb_gets_a_run_per_system(smoke):
-    run = smoke(wandb="shop", out="run")
-    print(wandb_runs("run"))
-    assert not run
+def test_wandb_gets_a_run_per_system_now_or_later(smoke):
+    result = smoke(wandb="shop", out="now")["results"][1]
+    smoke(out="later")
+    assert not Path("later/wandb").exists()
+    benchmarks.publish(["later"], wandb="shop")
+
+    for runs in map(wandb_runs, ("now", "later")):
+        assert sorted(runs) == ["comparison", "lora", "majority (floor)", "random (floor)"]
+        assert {run["project"] for run in runs.values()} == {"shop"}
+        lora = runs["lora"]
+        assert lora["config"]["lora"]["rank"] == 16
+        assert [lora["history_keys"][name]["count"] for name in ("train/loss", "validation/esci/micro_f1")] == [2, 1]
+        assert lora["summary"]["esci/constrained/micro_f1"] == result["metrics"]["micro_f1"]["value"]
+        assert runs["majority (floor)"]["summary"].keys() < lora["summary"].keys()
+        assert runs["comparison"]["summary"]["comparison"]["nrows"] == 5
+        assert runs["comparison"]["summary"]["esci/leaderboard"]["_type"] == "plotly-file"
+
+
+def test_a_studys_wandb_runs_share_its_name_as_their_group():
+    studies = {"my-own-study": {"grids": [{"task": "amasum", "method": ["zero-shot", "few-shot"]}]}}
+    benchmarks.study("my-own-study", studies=studies, profile="smoke", limit=2, wandb="shop", out="study")
+    runs = wandb_runs("study")
+    assert sorted(runs) == ["comparison", "few-shot", "lead (floor)", "zero-shot"]
+    assert all(b"my-own-study" in Path(run["file"]).read_bytes() for run in runs.values())
 
 
 def test_a_wandb_failure_loses_no_result(smoke, cli):

@@ -249,7 +249,8 @@ def test_a_dry_run_writes_nothing(cli):
 
 
 LOCAL_METRIC = """
-import datasets, evaluate
+import datasets
+import evaluate
 
 class Length(evaluate.Metric):
     def _info(self):

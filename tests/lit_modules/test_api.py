@@ -1,9 +1,9 @@
 """Models behind a server: a small one of our own for faults, and `transformers serve` for the real protocol."""
 
 import json
-import os
 import socket
 import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler
@@ -139,16 +139,13 @@ def test_a_named_endpoint_has_its_own_model_key_and_parameters(smoke, server, mo
     assert request == {"model": "o", "key": "Bearer other", "max_completion_tokens": 900, "reasoning_effort": "low"}
 
 
-@pytest.mark.skipif(
-    "TRANSFORMERS_SERVE" not in os.environ, reason="set TRANSFORMERS_SERVE to a `transformers` that can serve"
-)
 def test_transformers_serve_gives_the_local_answers(smoke):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     folder = str(locate("random:llama").folder)
     words = ["serve", folder, "--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
-    with subprocess.Popen([os.environ["TRANSFORMERS_SERVE"], *words]) as process:
+    with subprocess.Popen([Path(sys.executable).with_name("transformers"), *words]) as process:
         try:
             for _ in range(600):
                 with socket.socket() as probe:

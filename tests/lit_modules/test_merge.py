@@ -150,7 +150,8 @@ def test_tuned_fits_its_weights_on_validation_examples(smoke, planned):
         return sum(run.system.losses(list(run.data.tasks["esci"].test))).item()
 
     assert test_loss(tuned) < test_loss(benchmarks.merge(parents)) - 1
-    card, mixing = (json.loads((tuned / name).read_text()) for name in ("card.json", "mixing.json"))
+    card = json.loads((tuned / "card.json").read_text())
+    mixing = card["mixing"]
     fitted_on = planned(validation_size=48).data.tasks["esci"].validation
     assert len(card["history"]) == 3 * len(fitted_on) // 8
     ours, theirs = updates(tuned), [updates(parent) for parent in parents]
