@@ -168,14 +168,15 @@ def score(folder: Any, **settings: Any) -> "Results":
     from benchmarks.scoring.tally import key_of, tally
 
     results, request = Results(getattr(folder, "folder", folder)), Request.of(**settings)
-    tasks = {}
+    tasks = {}  # Extra metrics are code, so those that a run's folder names are not run unless asked for again.
     for name, task in results.settings.tasks.items():
         asked = merged(*(scope for layer in request.layers for scope in scoped(layer, name, results.settings.method)))
         changes = {key: asked[key] for key in ("metrics", "extra_metrics") if key in asked}
-        tasks[name] = validated(TaskSettings, task.model_dump() | changes)
+        tasks[name] = validated(TaskSettings, task.model_dump() | {"extra_metrics": []} | changes)
     tallies = tally(results.samples(), tasks)
     for result in results["results"]:
-        result |= tallies[key_of(result)].scores()
+        scores = tallies[key_of(result)].scores()
+        result |= scores | {"metrics": result["metrics"] | scores["metrics"]}
     prices = merged(results.settings.prices.model_dump(), request.chosen("prices") or {})
     show(*run_report(results, validated(Prices, prices, "prices.")))
     return results

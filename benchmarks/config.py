@@ -10,7 +10,7 @@ from benchmarks.layers import Layer, assignment, built_in, flattened, merged, ne
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
 from datamodules.settings import TaskSettings
-from lit_modules.adapters.card import LOADING_KEYS, Card, read_card
+from lit_modules.adapters.card import LOADING_KEYS, PROMPT_KEYS, Card, read_card
 from lit_modules.settings import Endpoint
 
 SECTIONS = ("tasks", "methods", "profiles", "studies")
@@ -165,7 +165,8 @@ def _place(data: Any) -> str:
 
 def _brought_by(card: Card, task: str, asked: Layer) -> Layer:
     """An adapter's own base and prompt."""
-    prompt = card.prompts.get(task, {})
+    # A card is data. It may not bring settings that name code, such as `source`.
+    prompt = {key: value for key, value in card.prompts.get(task, {}).items() if key in PROMPT_KEYS}
     theirs = flattened({key: prompt[key] for key in ("prompt", "format") if key in prompt})
     for key, value in flattened(asked).items():
         if theirs.get(key, value) != value:

@@ -42,6 +42,6 @@ class RunSettings(SystemSettings):
 
     def as_config(self) -> dict[str, Any]:
         """In the shape of a --config file."""
-        config = self.model_dump(mode="json")
+        config = self.model_dump(mode="json") | {"wandb": None}  # Repeating a run must not send it anywhere.
         config["methods"] = {self.method: {key: config.pop(key) for key in ("module", "learns")}}
         return config

@@ -191,8 +191,8 @@ def merge_matrix(comparison: Comparison) -> go.Figure | None:
         alone.sort(key=lambda entry: entry.label != SPECIALIST)
         for entry in joint if alone else ():
             score, reference = entry.headline["value"], alone[0].headline["value"]
-            kept = score / reference if reference else None
-            cells[entry.label][task] = kept, f"{score:.3f}" + ("" if kept is None else f" ({kept:.0%})")
+            kept = score / reference if reference else 1.0
+            cells[entry.label][task] = kept, f"{score:.3f} ({kept:.0%})" if reference else f"{score:.3f}"
     if not cells:
         return None
     table = [[row.get(task, (None, "")) for task in comparison.entries] for row in cells.values()]

@@ -52,7 +52,7 @@ def _wandb_run(project: str, folder: Path, group: str, name: str, kind: str) -> 
     )
     experiment = wandb.init(
         project=project,
-        dir=folder,
+        dir=folder.resolve(),
         group=group,
         name=name,
         job_type=kind,

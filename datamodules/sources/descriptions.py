@@ -1,11 +1,13 @@
 """Product descriptions, from the ESCI products."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from datamodules.hashing import digest
+from datamodules.files.cache import atomic, cache_folder
+from datamodules.hashing import digest, digest_files
 from datamodules.sources.base import Row
 from datamodules.sources.cleaning import without_markup
 from datamodules.sources.shopping_queries import ShoppingQueries, fields_of
@@ -20,6 +22,17 @@ def _passes_the_papers_filter(product: dict[str, Any]) -> bool:
 
 class Descriptions(ShoppingQueries):
     def index(self) -> pd.DataFrame:
+        """Cached, since filtering the official catalogue means cleaning half a million descriptions."""
+        files = [path.stat() for path in (self.examples_path, self.products_path)]
+        versions = [(file.st_dev, file.st_ino, file.st_size, file.st_ctime_ns, file.st_mtime_ns) for file in files]
+        code = digest_files(Path(__file__).parent.glob("*.py"))
+        cached = cache_folder("indexes") / f"{digest([versions, self.settings.locale, code])}.parquet"
+        if not cached.exists():
+            with atomic(cached) as draft:
+                self._filtered().to_parquet(draft)
+        return pd.read_parquet(cached)
+
+    def _filtered(self) -> pd.DataFrame:
         judged = self.judgements()
         # A product judged in several splits belongs to the last of these.
         split_of = {

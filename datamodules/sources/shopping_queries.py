@@ -48,6 +48,10 @@ class ShoppingQueries(Source):
     def examples_path(self) -> Path:
         return find_file(self.path, EXAMPLES.name)
 
+    @property
+    def products_path(self) -> Path:
+        return find_file(self.path, PRODUCTS.name)
+
     def judgements(self, *columns: str) -> pd.DataFrame:
         """The locale's rows of task 2, as text, with `product_id`, `split` and `columns`."""
         wanted = ["product_id", "split", *columns]
@@ -79,7 +83,7 @@ class ShoppingQueries(Source):
     def products(self, ids: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Stream the rows of the locale's products with these ids, each once."""
         waiting = set(ids)
-        for batch in Parquet(find_file(self.path, PRODUCTS.name), PRODUCT_COLUMNS).batches():
+        for batch in Parquet(self.products_path, PRODUCT_COLUMNS).batches():
             batch = batch.filter(pc.equal(pc.utf8_lower(_text(batch["product_locale"])), self.settings.locale))
             wanted = pa.array([id_ in waiting for id_ in _text(batch["product_id"]).to_pylist()], pa.bool_())
             for product in batch.filter(wanted).to_pylist():
@@ -88,7 +92,7 @@ class ShoppingQueries(Source):
                     yield id_, product
         if waiting:
             raise UserError(
-                f"{PRODUCTS.name} in {self.path} lacks {len(waiting)} of the judged products in locale "
+                f"{self.products_path} lacks {len(waiting)} of the judged products in locale "
                 f"'{self.settings.locale}', such as {min(waiting)}. Add them, or remove their judgements."
             )
 

@@ -126,7 +126,7 @@ def wandb_runs(folder):
 
 def test_wandb_gets_a_run_per_system_now_or_later(smoke):
     result = smoke(wandb="shop", out="now")["results"][1]
-    smoke(out="later")
+    benchmarks.run(config="now/config.yaml", out="later")
     assert not Path("later/wandb").exists()
     benchmarks.publish(["later"], wandb="shop")
 

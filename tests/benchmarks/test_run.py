@@ -243,6 +243,16 @@ def test_a_plain_peft_folder_is_accepted_only_if_its_weights_fit(smoke):
             smoke(adapter=plain, limit=2)
 
 
+def test_a_card_cannot_name_code(smoke):
+    path = Path(smoke()["results"][0]["checkpoint"], "card.json")
+    card = json.loads(path.read_text())
+    card["prompts"]["esci"] |= {"source": "os:system", "extra_metrics": ["./theirs"], "module": "os:system"}
+    path.write_text(json.dumps(card))
+    settings = smoke(adapter=path.parent).settings
+    assert "os:system" not in settings.model_dump_json()
+    assert not settings.tasks["esci"].extra_metrics
+
+
 def test_a_dry_run_writes_nothing(cli):
     status, output, _ = cli("run", "benchmark", "--task", "esci", "--profile", "smoke", "--dry-run")
     assert (status, "Would write runs/esci-lora-" in output, list(Path().iterdir())) == (0, True, [])
