@@ -117,7 +117,11 @@ profiles:
     study_scale: 0.05
     tasks:
       esci: {train_size: 480, limit: 2000, text_tokens: 64}
-      queryner: {train_size: 1000, limit: 2000}
+      queryner:
+        train_size: 1000
+        limit: 2000
+        methods:
+          lora: {epochs: 3, learning_rate: 2.0e-3, lora: {alpha: 32}} # Chosen on the validation set.
       amasum: {train_size: 400, limit: 200, text_tokens: 224, max_new_tokens: 64}
       descriptions: {train_size: 400, limit: 200, text_tokens: 192, max_new_tokens: 128}
     methods:

@@ -140,8 +140,11 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
 
     task_settings, shared = {}, {}
     for task in (_pick(request, "tasks", "task", name) for name in tasks + keep_out):
-        stock = {section: built_in()[section] for section in ("tasks", "methods")}
-        presets = merged(*(scope for layer in (stock, profile) for scope in scoped(layer, task, method)))
+        presets = _presets(profile, task, method)
+        if len(tasks) > 1:  # One adapter serves the mix, so no task's own recipe applies.
+            presets = _presets(profile, "", method) | {
+                key: presets[key] for key in presets.keys() & TaskSettings.model_fields
+            }
         asked = merged(*(scope for layer in request.layers for scope in scoped(layer, task, method)))
         brought = _brought_by(card, task, asked) if card else {}
         values = merged(presets, brought, asked)
@@ -157,6 +160,11 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
     }
     settings = validated(RunSettings, values | {"tasks": task_settings})
     return _checked(settings, request, card)
+
+
+def _presets(profile: Layer, task: str, method: str) -> Layer:
+    stock = {section: built_in()[section] for section in ("tasks", "methods")}
+    return merged(*(scope for layer in (stock, profile) for scope in scoped(layer, task, method)))
 
 
 def _place(data: Any) -> str:

@@ -38,6 +38,10 @@ def test_later_layers_win_maps_merge_and_lists_replace():
     assert settings.tasks["esci"].floors == ["random"]
 
 
+def test_a_mix_does_not_take_one_tasks_recipe():
+    assert [resolve(Request.of(task=task)).lora.alpha for task in ("queryner", "queryner,esci")] == [32, 16]
+
+
 def test_data_can_be_given_by_task():
     settings = resolve(Request.of(task="esci,amasum", data=["official", "amasum=a=b"]))
     assert [task.data for task in settings.tasks.values()] == ["official", str(Path("a=b").resolve())]
