@@ -123,7 +123,7 @@ profiles:
         methods:
           lora: {epochs: 3, learning_rate: 2.0e-3, lora: {alpha: 32}} # Chosen on the validation set.
       amasum: {train_size: 400, limit: 200, text_tokens: 224, max_new_tokens: 64}
-      descriptions: {train_size: 400, limit: 200, text_tokens: 192, max_new_tokens: 128}
+      descriptions: {train_size: 400, limit: 200, text_tokens: 192, max_new_tokens: 128, prefer_support: 0.4}
     methods:
       bert: &bert
         model: google-bert/bert-base-uncased
@@ -174,6 +174,7 @@ studies:
 
   train-size:
     about: LoRA at each of the paper's training sizes, scaled to the profile.
+    settings: {prefer_support: 0} # Else the kind of example would change with the size.
     grids:
       - {task: esci, paper_train_size: [5000, 10000, 50000]}
       - {task: queryner, paper_train_size: [1000, 5000, 7841]}

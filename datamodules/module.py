@@ -73,7 +73,7 @@ class ShopDataModule(LightningDataModule):
             pool, scratch = task.pools[self.learn_from], Path(self._scratch.name, f"{number}.arrow")
             if self.learns:
                 validation_size = task.settings.validation_size if self.learn_from == "train" else 0
-                task.load(splits.sample(pool, share, self.seed), validation_size, scratch)
+                task.load(splits.sample(pool, share, self.seed, task.settings.prefer_support), validation_size, scratch)
             else:
                 task.load(splits.varied(pool, task.settings.shots, self.seed), 0, scratch)
         self.tasks = tasks

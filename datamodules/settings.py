@@ -54,6 +54,8 @@ class TaskSettings(Section):
     data: str = "demo"
     locale: str = "us"
     train_size: Size = "all"
+    prefer_support: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Training rows with at least this `support`, where the source gives one, are drawn first."""
     validation_size: NonNegativeInt = 200
     limit: Size = "all"
     shots: NonNegativeInt = 0

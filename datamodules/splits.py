@@ -15,8 +15,11 @@ def shuffled(rows: pd.DataFrame, seed: int, by: str = "id") -> pd.DataFrame:
     return rows.iloc[np.argsort([draw(key, seed) for key in rows[by].tolist()], kind="stable")]
 
 
-def sample(rows: pd.DataFrame, size: Size, seed: int) -> pd.DataFrame:
-    return shuffled(rows, seed).iloc[: None if size == "all" else size]
+def sample(rows: pd.DataFrame, size: Size, seed: int, prefer_support: float = 0) -> pd.DataFrame:
+    rows = shuffled(rows, seed)
+    if "support" in rows:
+        rows = rows.iloc[np.argsort(rows["support"].to_numpy() < prefer_support, kind="stable")]
+    return rows.iloc[: None if size == "all" else size]
 
 
 def varied(rows: pd.DataFrame, size: int, seed: int) -> pd.DataFrame:

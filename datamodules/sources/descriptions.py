@@ -1,15 +1,16 @@
 """Product descriptions, from the ESCI products."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from datamodules.examples import Fields
 from datamodules.files.cache import atomic, cache_folder
 from datamodules.hashing import digest, digest_files
 from datamodules.sources.base import Row
-from datamodules.sources.cleaning import without_markup
 from datamodules.sources.shopping_queries import ShoppingQueries, fields_of
 
 
@@ -18,6 +19,15 @@ def _passes_the_papers_filter(product: dict[str, Any]) -> bool:
         str(product[f"product_{name}"] or "").strip() for name in ("description", "title", "bullet_point")
     )
     return all(inputs) and description not in ("", *inputs)
+
+
+def _support(fields: Fields) -> float:
+    """The share of a description's distinct words that the bullet points give and the title does not."""
+    description, title, bullets = (
+        set(re.findall(r"\w+", text.casefold()))
+        for text in (fields["description"], fields["title"], " ".join(fields["bullets"]))
+    )
+    return len(description & bullets - title) / max(1, len(description))
 
 
 class Descriptions(ShoppingQueries):
@@ -42,10 +52,11 @@ class Descriptions(ShoppingQueries):
         }
         rows = []
         for item, product in self.products(set(split_of)):
-            if _passes_the_papers_filter(product) and (text := without_markup(product["product_description"])):
+            if _passes_the_papers_filter(product) and (fields := fields_of(product))["description"]:
                 # Grouping by description keeps a test product's variants out of training.
-                rows.append((item, digest("".join(text.casefold().split())), split_of[item], item))
-        return pd.DataFrame(rows, columns=["id", "group", "split", "item"])
+                group = digest("".join(fields["description"].casefold().split()))
+                rows.append((item, group, split_of[item], item, _support(fields)))
+        return pd.DataFrame(rows, columns=["id", "group", "split", "item", "support"])
 
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:
         for item, product in self.products(set(rows["id"].tolist())):

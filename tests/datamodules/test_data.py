@@ -160,6 +160,22 @@ def test_descriptions_are_filtered_and_never_leak(shop):
     assert "description" not in tested.fields
 
 
+def test_well_supported_descriptions_are_trained_on_first_and_the_test_set_is_untouched(shop):
+    clean = load("descriptions", train_size="all").tasks["descriptions"]
+    last = ids(clean.train)[-3:]
+
+    def echo_bullets(rows):
+        echo = rows.product_bullet_point + " " + rows.product_id
+        return rows.assign(product_description=rows.product_description.mask(rows.product_id.isin(last), echo))
+
+    rewrite(shop / PRODUCTS.name, echo_bullets)
+    plain, picky = (load("descriptions", data=shop, prefer_support=least).tasks["descriptions"] for least in (0, 0.5))
+    echoes = [id_ for id_ in last if id_ in set(plain.pools["train"]["id"])]
+    assert echoes
+    assert ids(picky.train) == (echoes + ids(plain.train))[:16]
+    assert ids(picky.test) == ids(plain.test)
+
+
 def test_amasum_takes_the_four_most_helpful_reviews_zipped_or_not(shop, tmp_path):
     zipfile.ZipFile(shop / ARCHIVE.name).extractall(tmp_path / "unpacked")
     assert (
