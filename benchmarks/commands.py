@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 Place = str | Path
 
 
+def _several(places: Any) -> list[Any]:
+    """A list of folders or `Results`, also when only one was given."""
+    return [places] if isinstance(places, str | Path | dict) else list(places)
+
+
 def run(
     out: Place | None = None, dry_run: bool = False, html: Place | None = None, **settings: Any
 ) -> "Results | None":
@@ -96,7 +101,7 @@ def compare(
         raise unknown("format", format, formats)
     given = Request.of(**settings).chosen("prices")
     prices = validated(Prices, given, "prices.") if given else None
-    comparison = compare_runs(runs, against)
+    comparison = compare_runs(_several(runs), against)
     if format == "table":
         show(*tables.for_terminal(comparison, prices))
     else:
@@ -132,7 +137,8 @@ def publish(runs: Sequence[Any], wandb: str) -> None:
     from benchmarks.scoring.compare import compare_runs
 
     # One at a time, since they need not share their test examples.
-    for folder, comparison in [(Path(getattr(run, "folder", run)), compare_runs([run], "first")) for run in runs]:
+    folders = [Path(getattr(run, "folder", run)) for run in _several(runs)]
+    for folder, comparison in [(folder, compare_runs([folder], "first")) for folder in folders]:
         send(comparison, wandb, folder)
         show(f"Sent {folder} to the W&B project {wandb}")
 
@@ -157,7 +163,7 @@ def merge(
     with quiet_libraries():
         from benchmarks.runs.merging import merge_adapters
 
-        folder = merge_adapters(adapters, method, out, request)
+        folder = merge_adapters(_several(adapters), method, out, request)
     show(f"Merged adapter: {folder}")
     return folder
 

@@ -9,7 +9,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
-from benchmarks.report.tables import entry_row
+from benchmarks.report.tables import cost_row
 from benchmarks.runs.study_plan import SPECIALIST
 from benchmarks.scoring.compare import Comparison
 from benchmarks.scoring.systems import Entry
@@ -85,7 +85,7 @@ def leaderboard(comparison: Comparison, task: str) -> go.Figure:
 def size_curve(comparison: Comparison, task: str) -> go.Figure | None:
     curves = defaultdict(list)
     for entry in comparison.headlines(task):
-        if size := entry_row(entry, None)["trained on"]:
+        if size := cost_row(entry, None).get("trained on"):
             curves[" ".join(word for word in entry.label.split() if not word.startswith("train_size="))].append(
                 (size, entry)
             )
@@ -113,7 +113,7 @@ def quality_against_cost(comparison: Comparison, task: str, prices: Prices | Non
     systems = [entry for entry in comparison.headlines(task) if not entry.floor]
     if not systems:
         return None
-    rows = [entry_row(entry, prices) for entry in systems]
+    rows = [cost_row(entry, prices) for entry in systems]
     priced = all(row["price per 1,000"] is not None for row in rows)
     traces = [
         go.Scatter(

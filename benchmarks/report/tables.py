@@ -48,24 +48,29 @@ def _text(column: str, cell: Any) -> str:
     return "" if cell is None else str(cell)
 
 
-def entry_row(entry: Entry, prices: Prices | None) -> Row:
+def score_row(entry: Entry) -> Row:
+    scores = [result["metrics"][entry.measure.names[0]]["value"] for result in entry.results]
+    spread = stdev(scores) if len(scores) > 1 else None
+    return {"system": entry.label, "decoding": entry.decoding, **entry.metrics, "seed sd": spread}
+
+
+def cost_row(entry: Entry, prices: Prices | None) -> Row:
     """Without `prices`, each run's own are used."""
     run, result = entry.runs[0], entry.results[0]
-    scores = [result["metrics"][entry.measure.names[0]]["value"] for result in entry.results]
-    cost = {name: entry.cost(name) for name in result["cost"]}
-    card = {} if entry.floor else run["card"] or {}
+    if entry.floor:
+        return {}
+    cost, card = {name: entry.cost(name) for name in result["cost"]}, run["card"] or {}
     return {
         "system": entry.label,
-        "decoding": entry.decoding,
-        **entry.metrics,
-        "seed sd": stdev(scores) if len(scores) > 1 else None,
         "trained on": card.get("examples", {}).get(entry.task, {}).get("used"),
-        "fit s": None if entry.floor else cost["fit_seconds"],
+        "fit s": cost["fit_seconds"],
         "merge s": mean(run["card"]["merge_seconds"] for run in entry.runs) if card.get("merge") else None,
-        "s per 1,000": None if entry.floor else cost["predict_seconds"] * 1000 / result["n"],
-        "price per 1,000": None
-        if entry.floor
-        else price_per_thousand({**result, "cost": cost}, bool(run.settings.api), prices or run.settings.prices),
+        "s per 1,000": cost["predict_seconds"] * 1000 / result["n"],
+        "price per 1,000": price_per_thousand(
+            {**result, "cost": cost}, bool(run.settings.api), prices or run.settings.prices
+        ),
+        "prompts cut": result["prompts_cut"],
+        "outputs at limit": result["outputs_at_limit"],
     }
 
 
@@ -88,8 +93,9 @@ def task_sheets(comparison: Comparison, task: str, prices: Prices | None) -> lis
     title = f"{task} on {result['data']}: {result['n']:,} of {available:,} test rows in {result['groups']:,} groups"
     pairs = [pair_row(pair) for pair in comparison.pairs if pair.task == task]
     sheets = [
-        Sheet(title, [entry_row(entry, prices) for entry in entries]),
+        Sheet(title, [score_row(entry) for entry in entries]),
         Sheet(f"{task}: paired tests of {entries[0].measure.names[0]}", pairs),
+        Sheet(f"{task}: cost", [cost_row(entry, prices) for entry in comparison.headlines(task) if not entry.floor]),
     ]
     return [sheet for sheet in sheets if sheet.rows]
 
@@ -147,7 +153,9 @@ def latex(comparison: Comparison, prices: Prices | None) -> str:
 def flat_rows(comparison: Comparison, prices: Prices | None) -> Sheet:
     """One table of plain values: a row per score, then a row per paired test."""
     rows = [
-        {"task": task, **entry_row(entry, prices)} for task, entries in comparison.entries.items() for entry in entries
+        {"task": task, **score_row(entry), **cost_row(entry, prices)}
+        for task, entries in comparison.entries.items()
+        for entry in entries
     ]
     rows += [{"task": pair.task, **pair_row(pair)} for pair in comparison.pairs]
     flat = []

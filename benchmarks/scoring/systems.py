@@ -14,7 +14,7 @@ from benchmarks.layers import flattened
 from benchmarks.runs.folder import STUDY_INDEX, Results
 from benchmarks.scoring.metrics import Measure
 from benchmarks.scoring.statistics import Estimate, estimates
-from benchmarks.scoring.tally import Tally, key_of, tally
+from benchmarks.scoring.tally import Key, Tally, key_of, tally
 from datamodules.errors import UserError, first_line
 
 
@@ -134,14 +134,18 @@ def _traits(run: Results) -> dict[str, Any]:
 
 def read_entries(runs: Sequence[Labelled]) -> dict[str, list[Entry]]:
     """By task, with the floors last. Runs that were tested on different examples are refused."""
-    entries: dict[tuple[str, str, str | None], Entry] = {}
+    entries: dict[Key, Entry] = {}
     firsts: dict[str, tuple[Results, Tally]] = {}
+    floors: set[Key] = set()
     for label, run, _ in runs:
-        tallies = tally(
-            run.samples(),
-            {name: task.model_copy(update={"extra_metrics": []}) for name, task in run.settings.tasks.items()},
-        )
-        for result in run["results"]:
+        # Every run repeats the floors, and scoring them once is enough.
+        has_system = not all(result["floor"] for result in run["results"])
+        results = [result for result in run["results"] if not (has_system and key_of(result) in floors)]
+        floors |= {key_of(result) for result in results if result["floor"]}
+        wanted = set(map(key_of, results))
+        tasks = {name: task.model_copy(update={"extra_metrics": []}) for name, task in run.settings.tasks.items()}
+        tallies = tally((sample for sample in run.samples() if key_of(sample) in wanted), tasks)
+        for result in results:
             task, counted = result["task"], tallies[key_of(result)]
             first_run, first = firsts.setdefault(task, (run, counted))
             if first.examples != counted.examples:
@@ -159,7 +163,7 @@ def read_entries(runs: Sequence[Labelled]) -> dict[str, list[Entry]]:
                 )
             name = f"{result['system']} (floor)" if result["floor"] else label
             entry = entries.setdefault((task, name, result["decoding"]), Entry(name))
-            if not (result["floor"] and entry.results):  # Every run repeats the floors.
+            if not (result["floor"] and entry.results):
                 entry.runs.append(run)
                 entry.results.append(result)
                 entry.tallies.append(counted)
