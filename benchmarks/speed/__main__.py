@@ -10,7 +10,7 @@ def main(work: str, rows: int, batch_sizes: list[int], repeats: int, **flags: ob
     if not (find_spec("lm_eval") and find_spec("trl")):
         raise UserError("The peers are not installed. In the checkout, run: pip install '.[peers]'")
     from benchmarks.config import Request, resolve
-    from benchmarks.console import quiet_libraries, show
+    from benchmarks.console import show
     from benchmarks.report.terminal import grid
     from benchmarks.speed.race import HEADER, race
 
@@ -19,8 +19,7 @@ def main(work: str, rows: int, batch_sizes: list[int], repeats: int, **flags: ob
     else:
         flags |= {"limit": rows, "method": "lora" if "adapter" in flags else "zero-shot"}
     settings = resolve(Request.of(**flags))  # type: ignore[arg-type]
-    with quiet_libraries():
-        table = grid(HEADER, race(settings, batch_sizes, repeats))
+    table = grid(HEADER, race(settings, batch_sizes, repeats))
     show(f"{work} {settings.task[0]}, up to {rows} rows, {settings.model}", table)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from benchmarks.console import quiet_libraries
 from benchmarks.runs.meter import Meter
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
@@ -36,7 +35,7 @@ class Outcome:
 
 
 def ours(job: Job, scratch: Path) -> Outcome:
-    with quiet_libraries(), contextlib.chdir(scratch):
+    with contextlib.chdir(scratch):
         run = Run(job.settings).carry_out()
     cost, outputs = run["results"][0]["cost"], dict[str, list[str]]()
     for sample in run.samples():
@@ -58,23 +57,21 @@ def _instances(kind: str, arguments: list[tuple]) -> list[Any]:
 
 
 def lm_eval_likelihood(job: Job, scratch: Path, batch_size: int) -> Outcome:
-    with quiet_libraries():
-        model = _harness(job, batch_size)
-        pairs = [(prompt, job.lead + option + job.end) for prompt in job.prompts for option in job.options]
-        with Meter() as meter:
-            scores = [score for score, _ in model.loglikelihood(_instances("loglikelihood", pairs), disable_tqdm=True)]
-            best = torch.tensor(scores).view(len(job.prompts), -1).argmax(-1).tolist()
-            return Outcome(meter.seconds, meter.peak_memory_mb, {"constrained": [job.options[n] for n in best]})
+    model = _harness(job, batch_size)
+    pairs = [(prompt, job.lead + option + job.end) for prompt in job.prompts for option in job.options]
+    with Meter() as meter:
+        scores = [score for score, _ in model.loglikelihood(_instances("loglikelihood", pairs), disable_tqdm=True)]
+        best = torch.tensor(scores).view(len(job.prompts), -1).argmax(-1).tolist()
+        return Outcome(meter.seconds, meter.peak_memory_mb, {"constrained": [job.options[n] for n in best]})
 
 
 def lm_eval_generation(job: Job, scratch: Path, batch_size: int) -> Outcome:
-    with quiet_libraries():
-        model = _harness(job, batch_size)
-        options = {"until": [job.end], "max_gen_toks": job.limit, "do_sample": False}
-        requests = _instances("generate_until", [(prompt, options) for prompt in job.prompts])
-        with Meter() as meter:
-            outputs = model.generate_until(requests, disable_tqdm=True)
-            return Outcome(meter.seconds, meter.peak_memory_mb, {"free": outputs})
+    model = _harness(job, batch_size)
+    options = {"until": [job.end], "max_gen_toks": job.limit, "do_sample": False}
+    requests = _instances("generate_until", [(prompt, options) for prompt in job.prompts])
+    with Meter() as meter:
+        outputs = model.generate_until(requests, disable_tqdm=True)
+        return Outcome(meter.seconds, meter.peak_memory_mb, {"free": outputs})
 
 
 def trl(job: Job, scratch: Path, **options: Any) -> Outcome:
@@ -89,30 +86,29 @@ def trl(job: Job, scratch: Path, **options: Any) -> Outcome:
 
     settings, lora = job.settings, job.settings.lora
     datasets.disable_progress_bars()
-    with quiet_libraries():
-        model = AutoModelForCausalLM.from_pretrained(job.model, dtype=settings.dtype)
-        rows = {"prompt": job.prompts, "completion": [job.lead + answer + job.end for answer in job.answers]}
-        config = SFTConfig(
-            str(scratch),
-            num_train_epochs=settings.epochs,
-            per_device_train_batch_size=settings.batch_size,
-            learning_rate=settings.learning_rate,
-            bf16=settings.dtype == "bfloat16",
-            use_cpu=device_of(settings).type == "cpu",
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **options,
-        )
-        adapter = LoraConfig(
-            r=lora.rank,
-            lora_alpha=lora.alpha,
-            lora_dropout=lora.dropout,
-            target_modules=lora.targets,
-            task_type="CAUSAL_LM",
-        )
-        with Meter() as meter:
-            trainer = SFTTrainer(model, config, train_dataset=datasets.Dataset.from_dict(rows), peft_config=adapter)
-            trainer.remove_callback(PrinterCallback)
-            trainer.train()
-            return Outcome(meter.seconds, meter.peak_memory_mb)
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=settings.dtype)
+    rows = {"prompt": job.prompts, "completion": [job.lead + answer + job.end for answer in job.answers]}
+    config = SFTConfig(
+        str(scratch),
+        num_train_epochs=settings.epochs,
+        per_device_train_batch_size=settings.batch_size,
+        learning_rate=settings.learning_rate,
+        bf16=settings.dtype == "bfloat16",
+        use_cpu=device_of(settings).type == "cpu",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **options,
+    )
+    adapter = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets,
+        task_type="CAUSAL_LM",
+    )
+    with Meter() as meter:
+        trainer = SFTTrainer(model, config, train_dataset=datasets.Dataset.from_dict(rows), peft_config=adapter)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+        return Outcome(meter.seconds, meter.peak_memory_mb)

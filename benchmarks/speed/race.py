@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any, TypeVar
 
-from benchmarks.console import note
+from benchmarks.console import note, quiet_libraries
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
 from benchmarks.speed import contenders
@@ -17,6 +18,7 @@ from datamodules.errors import UserError
 from lit_modules.llm.module import LanguageModel
 
 HEADER = ["tool", "seconds", "times ours", "peak MB", "same answers"]
+Result = TypeVar("Result")
 Contender = Callable[[Job, Path], Outcome]
 
 
@@ -65,14 +67,24 @@ def _field(job: Job, batch_sizes: Sequence[int]) -> Iterator[tuple[str, Contende
         yield f"lm-eval log-likelihood, batch {size}", partial(contenders.lm_eval_likelihood, batch_size=size)
 
 
+def _apart(function: Callable[..., Result], *arguments: Any) -> Result:
+    """In a fresh process, so that nobody inherits another's memory, caches or environment."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_quietly, function, *arguments).result()
+
+
+def _quietly(function: Callable[..., Result], *arguments: Any) -> Result:
+    with quiet_libraries():
+        return function(*arguments)
+
+
 def race(settings: RunSettings, batch_sizes: Sequence[int], repeats: int) -> list[list[str]]:
     """Rows under HEADER. The contenders take turns, and each gets the median of its times."""
     outcomes: dict[str, list[Outcome]] = {}
     with TemporaryDirectory() as folder:
-        job = _job(settings, Path(folder))
+        job = _apart(_job, settings, Path(folder))
         for name, contender in list(_field(job, batch_sizes)) * repeats:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                outcome = process.submit(contender, job, Path(mkdtemp(dir=folder))).result()
+            outcome = _apart(contender, job, Path(mkdtemp(dir=folder)))
             outcomes.setdefault(name, []).append(outcome)
             note(f"{name}: {outcome.seconds:.1f} s")
     seconds = {name: median(outcome.seconds for outcome in own) for name, own in outcomes.items()}
