@@ -153,7 +153,10 @@ class Run:
                 "predict_seconds": predictions.cost["predict_seconds"],
                 "prompt_tokens": counted.sums["prompt_tokens"],
                 "output_tokens": counted.sums["output_tokens"],
-                "peak_memory_mb": max(predictions.cost["peak_memory_mb"], trained.peak_memory_mb if trained else 0),
+                "peak_memory_mb": max(
+                    predictions.cost["peak_memory_mb"],
+                    trained.peak_memory_mb if trained and self.settings.trains else 0,
+                ),
             }
             head = {
                 "task": task,

@@ -64,6 +64,37 @@ def _by_token(output: Tensor, heads: int) -> Tensor:
     return output.reshape(batch, key_heads, -1, heads // key_heads, width).transpose(1, 2).reshape(-1, heads, width)
 
 
+class _Blocks:
+    """Blocks of a tree's nodes, each with the keys that it may see, padded to one length."""
+
+    def __init__(self, queries: np.ndarray, keys: list[np.ndarray], nodes: np.ndarray, ends: np.ndarray) -> None:
+        self._keys = np.zeros((len(keys), aligned(max(map(len, keys)))), dtype=np.int64)
+        real = np.zeros(self._keys.shape, dtype=bool)
+        for number, own in enumerate(keys):
+            self._keys[number, : len(own)], real[number, : len(own)] = own, True
+        asking = queries[:, :, None]
+        self._visible = real[:, None] & (nodes[self._keys][:, None] <= asking) & (asking < ends[self._keys][:, None])
+        self._tensors: tuple[Tensor, Tensor] | None = None
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        """`query` is [blocks, key heads, queries, width]. `key` and `value` have a row per token and key head."""
+        blocks, key_heads, queries, width = query.shape
+        if self._tensors is None:
+            rows = self._keys[:, None] * key_heads + np.arange(key_heads)[:, None]
+            mask = _additive(self._visible, queries // self._visible.shape[1], query)
+            self._tensors = torch.from_numpy(rows.reshape(-1)).to(query.device), mask
+        index, mask = self._tensors
+        key, value = (functional.embedding(index, rows).view(blocks, key_heads, -1, width) for rows in (key, value))
+        if not query.is_cpu:
+            return functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+        # On blocks this small, two products beat the CPU's fused kernel.
+        weights = ((query * scale) @ key.mT).add_(mask).softmax(-1)
+        return functional.dropout(weights, dropout, training=dropout > 0) @ value
+
+
 class TreeLayout:
     """One tree, after an optional prefix whose keys and values are known.
 
@@ -79,45 +110,37 @@ class TreeLayout:
         offset, size = (0 if prefix is None else prefix.shape[2]), len(tree)
         self.tokens, self.positions = tree.tokens, tree.depths + offset
 
-        # Blocks grow with depth, which bounds the copies of each key at about five.
-        blocks = -(-size // max(32, int(self.positions.max()) // 4))
-        block = aligned(-(-size // blocks), 8)
+        # Blocks grow with depth, which bounds the copies of each key at about four.
+        count = -(-size // max(32, int(self.positions.max()) // 6))
+        block = aligned(-(-size // count), 8)
         starts = np.arange(0, size, block)
-        ends = np.concatenate([np.full(offset, size), tree.ends])
-        nodes = np.arange(-offset, size)
+        nodes, ends = np.arange(-offset, size), np.concatenate([np.full(offset, size), tree.ends])
         seen = [np.flatnonzero((nodes < start + block) & (ends > start)) for start in starts]
-        self._keys = np.zeros((len(starts), aligned(max(map(len, seen)))), dtype=np.int64)
-        real = np.zeros(self._keys.shape, dtype=bool)
-        for number, keys in enumerate(seen):
-            self._keys[number, : len(keys)], real[number, : len(keys)] = keys, True
-        queries = np.minimum(starts[:, None] + np.arange(block), size - 1)[:, :, None]
-        self._visible = real[:, None] & (nodes[self._keys][:, None] <= queries) & (queries < ends[self._keys][:, None])
-        self._tensors: tuple[Tensor, Tensor] | None = None
+        queries = np.minimum(starts[:, None] + np.arange(block), size - 1)
+
+        # Deep blocks see more keys than shallow ones, so blocks of like depth are padded together.
+        lengths = np.array([len(keys) for keys in seen])
+        order = np.argsort(lengths)
+        batches = np.array_split(order, min(len(order), 1 + int(np.ptp(lengths)) // 80, 4))
+        self._batches = [_Blocks(queries[own], [seen[number] for number in own], nodes, ends) for own in batches]
+        places = (np.argsort(order)[:, None] * block + np.arange(block)).reshape(-1)[:size]
+        self._sorted, self._unsorted = torch.from_numpy(queries[order].reshape(-1)), torch.from_numpy(places)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-        (size, heads, width), key_heads = query.shape, key.shape[1]
-        blocks, block, _ = self._visible.shape
+        heads, (_, key_heads, width) = query.shape[1], key.shape
         self.layers_seen.append(layer)
         if self._keep:
             self._kept += [key, value]
         if self.prefix is not None:
             key, value = torch.cat([self.prefix[layer, 0], key]), torch.cat([self.prefix[layer, 1], value])
-        if self._tensors is None:
-            rows = self._keys[:, None] * key_heads + np.arange(key_heads)[:, None]
-            index = torch.from_numpy(rows.reshape(-1)).to(query.device)
-            self._tensors = index, _additive(self._visible, heads // key_heads, query)
-        index, mask = self._tensors
-        key, value = (
-            functional.embedding(index, tensor.reshape(-1, width)).view(blocks, key_heads, -1, width)
-            for tensor in (key, value)
-        )
-        query = _by_key_head(functional.pad(query, (0, 0, 0, 0, 0, blocks * block - size)), blocks, key_heads)
-        if query.is_cpu:  # On blocks this small, two products beat the CPU's fused kernel.
-            weights = ((query * scale) @ key.mT).add_(mask).softmax(-1)
-            output = functional.dropout(weights, dropout, training=dropout > 0) @ value
-        else:
-            output = functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
-        return _by_token(output, heads)[:size]
+        self._sorted, self._unsorted = self._sorted.to(query.device), self._unsorted.to(query.device)
+        counts = [len(batch) for batch in self._batches]
+        queries = _by_key_head(query.index_select(0, self._sorted), sum(counts), key_heads).split(counts)
+        key, value = key.reshape(-1, width), value.reshape(-1, width)
+        outputs = [
+            batch.attend(own, key, value, scale, dropout) for batch, own in zip(self._batches, queries, strict=True)
+        ]
+        return _by_token(torch.cat(outputs), heads).index_select(0, self._unsorted)
 
     def kept(self) -> Tensor:
         return torch.stack(self._kept).unflatten(0, (-1, 2))

@@ -112,6 +112,14 @@ def test_loss_and_gradients_equal_plain_rows(name):
         torch.testing.assert_close(mine.grad, theirs.grad, atol=1e-4, rtol=1e-4)
 
 
+def test_long_prompts_of_unequal_depth_equal_plain_rows():
+    model, draw = build("llama"), random.Random(0)
+    rows = [[5, 6] + [draw.randrange(3, 40) for _ in range(length)] for length in (400, 30, 170, 260)]
+    ((pack, logits),) = Runner(model, EngineSettings(pack_tokens=1000)).last_logits(rows, [len(row) for row in rows])
+    expected = torch.cat([build("llama")(torch.tensor([rows[number]])).logits[0] for number in pack])
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
 def check_scores_and_outputs(name, device):
     plain, options = build(name, device), [[5], [5, 6], [7, 8, 9], [30]]
     writers = [Writer(prompt, 5, ends, options) for prompt in prompts(7)]
