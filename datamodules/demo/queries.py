@@ -20,12 +20,13 @@ def judged_queries(products: list[Product], random: Random) -> Iterator[tuple[st
             for label, count in RESULTS_PER_QUERY.items()
             for item in random.sample(by_label[label], count)
         ]
-        yield f"{wish.lower()} {kind}", results
+        yield f"{wish} {kind}", results
 
 
-def _label(kind: str, wish: str, item: Product) -> str:
+def _label(kind: str, wish: str, item: Product) -> str | None:
+    """None for what the shop's search would not return. Clear cases let a tiny model learn in two minutes."""
     if item.kind != kind:
-        return "I"
+        return None if item.is_accessory or wish in (item.color, item.brand) else "I"
     if item.is_accessory:
         return "C"
     return "E" if wish in (item.color, item.brand) else "S"
