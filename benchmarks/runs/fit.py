@@ -99,7 +99,7 @@ class _Keeper(Callback):
             system.steps_done, system.history = self.saved["steps_done"], self.saved["history"]
             for name, weight in system.trainable().items():
                 weight.data.copy_(self.saved["weights"].pop(name))
-            note(f"Going on from step {system.steps_done} of {system.steps}")
+            bar.console.print(f"Going on from step {system.steps_done} of {system.steps}")
         self.row = bar.add_task("Training", total=system.steps, completed=system.steps_done)
 
     def cost(self) -> dict[str, float]:
@@ -127,7 +127,7 @@ class _Keeper(Callback):
         scores = [
             f"{name.split('/', 1)[1]} {value:.3f}" for name, value in last.items() if name.startswith("validation/")
         ]
-        note(f"{line}; validation {', '.join(scores)}" if scores else line)
+        self.bar.console.print(f"{line}; validation {', '.join(scores)}" if scores else line, soft_wrap=True)
         if self.system.steps_done < self.system.steps:
             self._save(trainer)
 
