@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -31,14 +30,15 @@ from lit_modules.system import System
 VERSIONS = ("aislebench", "torch", "lightning", "transformers", "peft")
 
 
-def load_data(settings: RunSettings, **options: Any) -> ShopDataModule:
+def load_data(settings: RunSettings, learn_from: str = "train") -> ShopDataModule:
     data = ShopDataModule(
         {name: settings.tasks[name] for name in settings.task},
         keep_out={name: settings.tasks[name] for name in settings.keep_out},
         batch_size=settings.batch_size,
         seed=settings.seed,
         split_seed=settings.split_seed,
-        **{"learns": settings.trains, **options},
+        learns=settings.trains,
+        learn_from=learn_from,
     )
     data.setup()
     return data

@@ -23,7 +23,7 @@ class FineTuned(Learner):
     def load(self, pretrained: Pretrained, auto_class: Any, **options: Any) -> None:
         if self.settings.load_in_8bit:
             raise UserError(f"'{self.name}' trains every weight, which 8 bits rule out. Use --set load_in_8bit=false.")
-        self.pretrained, self.auto_class = pretrained, auto_class
+        self.auto_class = auto_class
         self.tokenizer = pretrained.tokenizer(split_special_tokens=True)
         if self.tokenizer.pad_token_id is None:
             raise UserError(f"'{pretrained.name}' has no pad token, so it does not suit '{self.name}'. Change --model.")

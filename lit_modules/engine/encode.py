@@ -29,12 +29,12 @@ class Encoded(NamedTuple):
     was_cut: bool
 
 
-def text_tokenizer(tokenizer: Any, literal: bool = True) -> Tokenizer:
-    """A copy that never pads or truncates. If `literal`, it reads a special token's name as plain text."""
+def text_tokenizer(tokenizer: Any) -> Tokenizer:
+    """A copy that never pads or truncates, and that reads a special token's name as plain text."""
     copy = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     copy.no_padding()
     copy.no_truncation()
-    copy.encode_special_tokens = literal
+    copy.encode_special_tokens = True
     return copy
 
 
@@ -54,7 +54,7 @@ class Encoder:
         self._special_name = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
         self.is_chat = bool(tokenizer.chat_template)
         self._frames = cache(self._frame)
-        self.pieces = cache(self._pieces)
+        self.pieces = cache(self.answers)
         self.trie = cache(lambda pieces, first: trie_of(pieces, self.pieces(pieces, first)))
         self._breaks_line = cache(lambda token: "\n" in self._tokenizer.decode([token]))
 
@@ -79,7 +79,9 @@ class Encoder:
 
     def _ids(self, texts: list[str], literal: bool = True) -> list[Tokens]:
         self._tokenizer.encode_special_tokens = literal
-        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        self._tokenizer.encode_special_tokens = True
+        return [encoding.ids for encoding in encodings]
 
     def _render(self, turns: int) -> str:
         return self.tokenizer.apply_chat_template(
@@ -130,7 +132,6 @@ class Encoder:
         result = {}
         ends = cache(partial(token_ends, self._tokenizer, self.max_length))
         while budgets:
-            self._tokenizer.encode_special_tokens = True
             short = {n: prompts[n].shortened(partial(cut, budget=budgets[n], token_ends=ends)) for n in budgets}
             for (number, prompt), (text, tokens) in zip(short.items(), self._whole(list(short.values())), strict=True):
                 excess = len(tokens) + limits[number] - self.max_length
@@ -144,7 +145,6 @@ class Encoder:
                         "Raise max_length, or lower shots or max_new_tokens."
                     )
                 else:
-                    self._tokenizer.encode_special_tokens = True
                     sizes = [
                         sum(len(ends(part.text)) for part in parts if part.may_cut)
                         for parts in (*prompt.questions, *prompt.answers)
@@ -152,9 +152,6 @@ class Encoder:
                     step = max(1, excess // max(1, sum(size > 0 for size in sizes)))
                     budgets[number] = max(0, min(budgets[number], max(sizes)) - step)
         return [result[number] for number in range(len(prompts))]
-
-    def _pieces(self, pieces: tuple[str, ...], first: bool) -> list[Tokens]:
-        return self.answers(pieces, first)
 
     def answers(self, texts: Sequence[str], first: bool = True) -> list[Tokens]:
         """The tokens of texts that open an answer, or else go on with one. No end token is added."""

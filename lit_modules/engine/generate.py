@@ -59,16 +59,11 @@ class _Batch:
             writers.sort(key=lambda writer: -len(writer.prompt) - writer.limit)
         self.waiting = deque(writers)
         self.length = aligned(max(len(writer.prompt) + writer.limit for writer in writers) - self.shared)
-        self.capacity = 1  # Until a first pass has shown how large keys and values are.
+        fit = self.settings.cache_mb * 2**20 // (runner.token_bytes * self.length)
+        self.capacity = max(1, min(fit, self.settings.rows, len(writers) + 1))
         self.cache: Tensor | None = None
         self.active: list[Writer] = []
         self.cached: list[int] = []
-        if self.prefix is not None:
-            self._size_for(self.prefix)
-
-    def _size_for(self, kept: Tensor) -> None:
-        fit = self.settings.cache_mb * 2**20 // (kept[:, :, 0].nbytes * self.length)
-        self.capacity = max(1, min(fit, self.settings.rows, len(self.waiting) + 1))
 
     def run(self) -> Iterator[Writer]:
         while self.waiting or self.active:
@@ -116,14 +111,10 @@ class _Batch:
             else:
                 kept = layout.kept() if kept is None else kept
                 self._admit(writer, kept[:, :, self.runner.tensor(tree.paths[mine][branch][: len(trunk) + steps])])
-        if self.prefix is None and self.cache is None:
-            self._size_for(layout.kept())
 
     def _admit(self, writer: Writer, kept: Tensor) -> None:
         layers, _, length, key_heads, width = kept.shape
         if self.cache is None:
-            if self.prefix is None:
-                self._size_for(kept)
             self.cache = kept.new_empty(layers, 2, self.capacity, key_heads, self.length, width)
         row = self.cache[:, :, len(self.active)]
         row[:, :, :, :length] = kept.transpose(2, 3)

@@ -15,13 +15,11 @@ from lit_modules.settings import EngineSettings
 
 
 class Runner:
-    def __init__(
-        self,
-        model: Any,
-        settings: EngineSettings,
-        precision: Callable[[], AbstractContextManager] = nullcontext,
-    ) -> None:
-        self.model, self.settings, self.precision = model, settings, precision
+    def __init__(self, model: Any, settings: EngineSettings) -> None:
+        self.model, self.settings = model, settings
+        self.precision: Callable[[], AbstractContextManager] = nullcontext
+        self.token_bytes = 0
+        """The size of one token's keys and values, if the model takes trees."""
         self._stock_attention = model.config._attn_implementation
         self.reach = _reach(model.config.get_text_config()) if self._agrees_with_plain_rows() else 0
         """The longest sequence for which a tree gives the model's own answer."""
@@ -83,7 +81,7 @@ class Runner:
         layout = TreeLayout(tree, keep=True)
         try:
             packed = self.logits(layout, tree.paths[1][-3:]).float()
-            layout.kept()
+            self.token_bytes = layout.kept()[:, :, 0].nbytes
         except Exception:  # Whatever a model trips over here, its own attention will still serve.
             return False
         plain = self._plain_logits(sequences[1:], [3]).float()
