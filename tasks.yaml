@@ -1,5 +1,5 @@
 # Tasks, methods, profiles and studies. docs/settings.md explains how they are layered.
-# The prompts, the LoRA rank and the batch size are ours: our copy of the paper does not give them.
+# docs/papers.md says which prompts and settings are the papers' and which are ours.
 
 defaults:
   method: lora
@@ -68,6 +68,80 @@ tasks:
     floors: [copy-bullets]
     max_new_tokens: 512
 
+  bundles: &bundles
+    about: Which candidate completes a bundle? For any folder in the layout of POG and Spotify.
+    source: datamodules.sources.bundles:Bundles
+    method: bundle-llm
+    format: {kind: choice}
+    prompt:
+      instruction: >-
+        You are a product bundling expert. Some items of a bundle are given.
+        Choose the candidate that belongs in the same bundle. Answer with its letter.
+      input: ["Bundle:", "{number}. {context}", "Candidates:", "{letter}. {candidates}"]
+    metrics: [hit_rate]
+    floors: &item-floors [random, popularity, co-occurrence, tf-idf]
+    max_new_tokens: 4
+    methods:
+      per-candidate:
+        prompt:
+          instruction: A bundle holds these items.
+          input: ["- {context}", "Does the next item belong in it? Answer Yes or No.", "- {candidates}"]
+  pog:
+    <<: *bundles
+    about: Fashion outfits from Taobao.
+    dataset: pog
+    fusion: {separator: none}
+  pog_dense:
+    <<: *bundles
+    about: The same, with denser user feedback.
+    dataset: pog_dense
+    fusion: {separator: none}
+    bundler: {item_view: dropout, item_weight: 0.1, bundle_weight: 2, bundle_temperature: 0.05}
+  spotify:
+    <<: *bundles
+    about: Playlists.
+    dataset: spotify
+    bundler: {item_view: dropout, item_weight: 0.1, item_temperature: 0.05, kept_share: 0.05, bundle_temperature: 0.2}
+  spotify_sparse:
+    <<: *bundles
+    about: Shorter playlists.
+    dataset: spotify_sparse
+    bundler: {item_view: dropout, item_weight: 0.1, item_temperature: 0.2, kept_share: 0.05,
+              bundle_weight: 1, bundle_temperature: 1}
+
+  rerank: &rerank
+    about: Rank candidates by what a user will buy next. For any folder of Amazon reviews.
+    source: datamodules.sources.histories:Histories
+    method: vst
+    format: {kind: ranking}
+    prompt:
+      instruction: Here is a chronological list of my purchase history for some products including the title of each product.
+      input:
+        - "- {context}"
+        - &offer "There are {count} candidate products I am considering to buy:"
+        - "- {candidates}"
+        - &rank >-
+          Please rank these {count} candidate products based on the likelihood that I would like to purchase next most
+          according to the given purchase history. You cannot generate products that are not in the given candidate list.
+        - &layout Answer with a numbered list of their titles.
+      keep: [candidates]
+    metrics: [ndcg@5, ndcg@10, ndcg@20, recall@1, recall@5, recall@10, recall@20, ndcg@1]
+    floors: *item-floors
+    limit: 200
+    history: 5
+    max_new_tokens: 512
+    methods:
+      per-candidate: &next-purchase
+        prompt:
+          instruction: A shopper bought these items, in this order.
+          input: ["- {context}", "Will they buy the next item? Answer Yes or No.", "- {candidates}"]
+          keep: []
+      per-candidate-vst: *next-purchase
+  amazon_sports: {<<: *rerank, about: "Amazon 2014: Sports and Outdoors.", dataset: Sports_and_Outdoors}
+  amazon_clothing: {<<: *rerank, about: "Amazon 2014: Clothing, Shoes and Jewelry.", dataset: Clothing_Shoes_and_Jewelry}
+  amazon_beauty: {<<: *rerank, about: "Amazon 2014: Beauty.", dataset: Beauty}
+  amazon_toys: {<<: *rerank, about: "Amazon 2014: Toys and Games.", dataset: Toys_and_Games}
+
 methods:
   lora:
     about: Train a LoRA adapter on a causal language model.
@@ -92,6 +166,96 @@ methods:
     about: Only the task's floors, which need no model.
     module: lit_modules.baselines.floors:Floor
 
+  bundle-llm:
+    about: The lettered question with a fused feature token per item. LoRA is trained first, then the fusion.
+    module: lit_modules.llm.hybrid:HybridModel
+    learns: true
+  per-candidate: &per-candidate
+    about: Ours, for bundles and reranking. The same tokens and stages, with a yes or a no for each candidate.
+    module: lit_modules.llm.per_candidate:PerCandidate
+    learns: true
+    fusion: {affinity: true}
+  per-candidate-vst:
+    <<: *per-candidate
+    about: The same, with a visual summary after each title.
+    prompt: {item: "{title}. {summary}{token}", candidate: "{title}. {summary}{token}"}
+  clhe:
+    about: A hierarchical bundle encoder with contrastive losses, chosen from a grid on validation.
+    module: lit_modules.bundlers.clhe:Clhe
+    <<: &bundler
+      learns: true
+      search: {learning_rate: [1.0e-2, 1.0e-3, 1.0e-4], weight_decay: [1.0e-3, 1.0e-4, 1.0e-5, 1.0e-6]}
+      <<: &bundler-training
+        optimizer: adam
+        batch_size: 256
+        epochs: 50
+        patience: 10
+        schedule: constant
+        warmup: 0
+        max_grad_norm: 1000
+        validation_size: 1000
+        dtype: float32
+  multivae: {<<: *bundler, about: A variational autoencoder of bundles., module: "lit_modules.bundlers.classic:MultiVae"}
+  bilstm: {<<: *bundler, about: A bidirectional LSTM over a bundle's items., module: "lit_modules.bundlers.classic:BiLstm"}
+  hypergraph: {<<: *bundler, about: A convolution with bundles as hyperedges., module: "lit_modules.bundlers.classic:HyperGraph"}
+
+  title-only: &strategy
+    about: Rank from the titles of the user's purchases.
+    module: lit_modules.llm.module:LanguageModel
+  mm:
+    <<: *strategy
+    about: Rank from their titles and photos.
+    prompt: &mm
+      instruction: >-
+        Here is a chronological list of my purchase history for some products including the title and the image of each product.
+      item: "{title} {photo}"
+  mm-icl:
+    <<: *strategy
+    about: The same, with the last purchase as a worked example.
+    prompt:
+      instruction: "Here is a chronological list of my purchase history:"
+      item: "{title} {photo}"
+      input:
+        - "- {earlier}"
+        - >-
+          Then if I ask you to recommend a new product, you should recommend {last_title}.
+          Now I've just purchased {last}, I want to buy a new product.
+        - *offer
+        - "- {candidates}"
+        - *rank
+        - *layout
+  mm-cot:
+    <<: *strategy
+    about: The same as mm, asked to think step by step.
+    prompt:
+      <<: *mm
+      input: ["- {context}", *offer, "- {candidates}", *rank, Please think step by step., *layout]
+    max_new_tokens: 1024
+  vst:
+    <<: *strategy
+    about: Visual-Summary Thought. Rank from titles and a summary of each photo.
+    prompt:
+      instruction: >-
+        Here is a chronological list of my purchase history for some products including the title and the description
+        of each product.
+      item: "({title}, {summary})"
+  summary-vst:
+    <<: *strategy
+    about: Rank from the summaries alone.
+    prompt: &summarised
+      instruction: >-
+        Here is a chronological list of my purchase history for some products including the description of each product.
+      item: "{summary}"
+  titlesum-vst:
+    <<: *strategy
+    about: Rank from a summary of each title and of each photo.
+    prompt: {<<: *summarised, item: "({title_summary}, {summary})"}
+  title-based-vst:
+    <<: *strategy
+    about: Rank from summaries that were written with the title in view.
+    prompt: *summarised
+    summaries: {question: "This is an image related to {title}. Please provide a detailed description of the given image."}
+
 profiles:
   smoke:
     about: Tiny random models on the demo shop. Seconds, and no network.
@@ -105,9 +269,32 @@ profiles:
     max_new_tokens: 8
     study_scale: 0.001
     merging: {examples: 8, epochs: 1}
+    tasks:
+      bundles: &smoke-bundles
+        text_tokens: null
+        features: &tiny-features {image_encoder: "random:dinov2", text_encoder: "random:bert", graph: {epochs: 3}}
+      pog: *smoke-bundles
+      pog_dense: *smoke-bundles
+      spotify: *smoke-bundles
+      spotify_sparse: *smoke-bundles
+      rerank: &smoke-rerank
+        model: random:llava
+        limit: 4
+        text_tokens: null
+        max_length: 2048
+        features: *tiny-features
+        summaries: {max_new_tokens: 8}
+      amazon_sports: *smoke-rerank
+      amazon_clothing: *smoke-rerank
+      amazon_beauty: *smoke-rerank
+      amazon_toys: *smoke-rerank
     methods:
       bert: {model: "random:bert"}
       t5: {model: "random:t5"}
+      clhe: &smoke-bundler {epochs: 2, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: []}}
+      multivae: *smoke-bundler
+      bilstm: *smoke-bundler
+      hypergraph: *smoke-bundler
 
   quick:
     about: SmolLM2-135M-Instruct on the demo shop. Minutes on a laptop.
@@ -124,7 +311,33 @@ profiles:
           lora: {epochs: 3, learning_rate: 2.0e-3, lora: {alpha: 32}} # Chosen on the validation set.
       amasum: {train_size: 400, limit: 200, text_tokens: 224, max_new_tokens: 64}
       descriptions: {train_size: 400, limit: 200, text_tokens: 192, max_new_tokens: 128, prefer_support: 0.4}
+      bundles: &quick-bundles {method: per-candidate, train_size: 1024, limit: 1000, field_tokens: 28}
+      pog: *quick-bundles
+      pog_dense: *quick-bundles
+      spotify: *quick-bundles
+      spotify_sparse: *quick-bundles
+      rerank: &quick-rerank
+        model: &small-vision HuggingFaceTB/SmolVLM-256M-Instruct
+        train_size: 1024
+        max_length: 4096
+        max_new_tokens: 128
+        summaries: {max_new_tokens: 64}
+        methods:
+          mm-cot: {max_new_tokens: 256}
+          per-candidate: &quick-next {model: HuggingFaceTB/SmolLM2-135M-Instruct, field_tokens: 18}
+          per-candidate-vst: {<<: *quick-next, summaries: {model: *small-vision}}
+      amazon_sports: *quick-rerank
+      amazon_clothing: *quick-rerank
+      amazon_beauty: *quick-rerank
+      amazon_toys: *quick-rerank
     methods:
+      bundle-llm: &quick-hybrid {epochs: 1, learning_rate: 5.0e-4, fusion: {learning_rate: 2.0e-3, epoch_share: 0.5}}
+      per-candidate: *quick-hybrid
+      per-candidate-vst: *quick-hybrid
+      clhe: &quick-bundler {validation_size: 1000, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: [1.0e-5]}}
+      multivae: *quick-bundler
+      bilstm: *quick-bundler
+      hypergraph: *quick-bundler
       bert: &bert
         model: google-bert/bert-base-uncased
         load_in_8bit: false
@@ -154,7 +367,38 @@ profiles:
     tasks:
       esci: {limit: 1000}
       descriptions: {limit: 10000}
+      bundles: &paper-bundles
+        max_length: 4096
+        features: &paper-features
+          image_encoder: Salesforce/blip2-opt-2.7b
+          text_encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+          graph: {learning_rate: 1.0e-3, most_steps: null, epochs: 1000, patience: 10}
+      pog: *paper-bundles
+      pog_dense: *paper-bundles
+      spotify: &paper-playlists {<<: *paper-bundles, methods: {clhe: {epochs: 100}}}
+      spotify_sparse: *paper-playlists
+      rerank: &paper-rerank {model: llava-hf/llava-1.5-7b-hf, load_in_8bit: false, max_length: 4096, features: *paper-features}
+      amazon_sports: *paper-rerank
+      amazon_clothing: *paper-rerank
+      amazon_beauty: *paper-rerank
+      amazon_toys: *paper-rerank
     methods:
+      bundle-llm: &paper-hybrid
+        train_size: 1024
+        batch_size: 16
+        epochs: 10
+        keep_epoch: best
+        learning_rate: 3.0e-4
+        schedule: linear
+        warmup: 0.03125 # 20 of 640 steps.
+        optimizer: adamw
+        lora: {rank: 8, alpha: 16, dropout: 0.05, targets: [q_proj, v_proj]}
+      per-candidate: *paper-hybrid
+      per-candidate-vst: *paper-hybrid
+      clhe: *bundler-training
+      multivae: *bundler-training
+      bilstm: *bundler-training
+      hypergraph: *bundler-training
       bert: *bert
       t5: # The defaults of the transformers Trainer, as in the paper.
         model: google-t5/t5-base
@@ -168,12 +412,14 @@ profiles:
 studies:
   baselines:
     about: LoRA against zero-shot, few-shot, BERT and T5 on each task.
+    group: all
     grids:
       - {task: [esci, queryner], method: [lora, zero-shot, few-shot, bert]}
       - {task: [amasum, descriptions], method: [lora, zero-shot, few-shot, t5]}
 
   train-size:
     about: LoRA at each of the paper's training sizes, scaled to the profile.
+    group: all
     settings: {prefer_support: 0} # Else the kind of example would change with the size.
     grids:
       - {task: esci, paper_train_size: [5000, 10000, 50000]}
@@ -182,6 +428,7 @@ studies:
 
   merge-pairs:
     about: Each pair of specialists merged by the paper's mean, and scored on both tasks.
+    group: all
     settings: &apart {keep_out: [esci, queryner, amasum, descriptions]}
     grids:
       - task: ["esci,queryner", "esci,amasum", "esci,descriptions",
@@ -190,7 +437,90 @@ studies:
 
   merge-all:
     about: Four specialists against mixed training and each way of merging them.
+    group: all
     settings: *apart
     grids:
       - {task: "esci,queryner,amasum,descriptions", merge: [mean, factor-mean, ties, dare, svd, tuned]}
       - {task: "esci,queryner,amasum,descriptions"}
+
+  # A cell that names no method runs the task's default: bundle-llm, or per-candidate in `quick`.
+  bundle-main:
+    about: Bundle-LLM's Table 2. The tuned model against conventional models and prompting.
+    <<: &bundle-study {group: bundle-all, each_task: [bundles, pog, pog_dense, spotify, spotify_sparse]}
+    grids:
+      - {}
+      - {method: [bundle-llm, multivae, bilstm, hypergraph, clhe, zero-shot, few-shot]}
+
+  bundle-modalities:
+    about: Table 3. Each modality alone, and beside the text.
+    <<: *bundle-study
+    grids:
+      - {label: Text, stages: [[text]]}
+      - {label: Media, fusion.modalities: [[media]], stages: [[joint]]}
+      - {label: UI, fusion.modalities: [[ui]], stages: [[joint]]}
+      - {label: BI, fusion.modalities: [[bi]], stages: [[joint]]}
+      - {label: Text+Media, fusion.modalities: [[text, media]]}
+      - {label: Text+UI, fusion.modalities: [[text, ui]]}
+      - {label: Text+BI, fusion.modalities: [[text, bi]]}
+      - {label: All}
+
+  bundle-tokens:
+    about: Table 4. A token per modality against one fused token, and the three separators.
+    <<: *bundle-study
+    grids:
+      - {label: Prompt, fusion.tokens: prompt}
+      - {label: Fusion with a textual separator, fusion.separator: text}
+      - {label: Fusion with no separator, fusion.separator: none}
+      - {label: Fusion with a soft separator, fusion.separator: soft}
+
+  bundle-stages:
+    about: Figures 3 and 6. The stages apart, together and in turn, with their loss curves.
+    <<: *bundle-study
+    grids:
+      - {label: S1, stages: [[text]]}
+      - {label: S2, stages: [[fusion]]}
+      - {label: S1+S2, stages: [[joint]]}
+      - {label: S1→S2, stages: [[text, fusion]]}
+
+  bundle-candidates:
+    about: Figure 4. From 2 to 20 candidates, against CLHE.
+    <<: *bundle-study
+    grids: &by-candidates
+      - {candidates: [2, 5, 10, 20]}
+      - {candidates: [2, 5, 10, 20], method: clhe}
+
+  bundle-cold:
+    about: Table 5. The same, with no item shared between training and test.
+    group: bundle-all
+    each_task: [bundles, pog]
+    settings: {split: cold}
+    grids: *by-candidates
+
+  bundle-cost:
+    about: Figure 5. Tokens and time per question for text alone, a token per modality and one fused token.
+    <<: *bundle-study
+    grids:
+      - {label: Text, stages: [[text]]}
+      - {label: Prompt, fusion.tokens: prompt}
+      - {label: Fusion}
+
+  rerank-main:
+    about: Rec-GPT4V's Table 1. Visual-Summary Thought against prompts with photos.
+    <<: &rerank-study {group: rerank-all, each_task: [rerank, amazon_sports, amazon_clothing, amazon_beauty, amazon_toys]}
+    grids:
+      - {method: [mm, mm-icl, mm-cot, vst], paper_model: [llava-hf/llava-1.5-7b-hf, llava-hf/llava-1.5-13b-hf]}
+
+  rerank-photos:
+    about: Figure 1. Titles alone against titles with photos.
+    <<: *rerank-study
+    grids:
+      - {method: [title-only, mm]}
+
+  rerank-ablation:
+    about: Figure 3. The kinds of summary, over three orders of the candidates.
+    group: rerank-all
+    each_task: [rerank, amazon_toys]
+    seeds: 3
+    grids:
+      - method: [title-only, mm, summary-vst, vst, titlesum-vst, title-based-vst]
+        paper_model: llava-hf/llava-1.5-13b-hf

@@ -1,4 +1,4 @@
-"""How it is judged. `run`, `study`, `compare`, `merge`, `score` and `publish` mirror the command line."""
+"""How it is judged. Its functions mirror the command line."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ __all__ = ["UserError"]
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `lightning --help` needs nothing but argparse.
-    if name in ("run", "study", "compare", "merge", "score", "publish"):
+    if name in ("run", "study", "compare", "merge", "score", "explain", "publish"):
         from benchmarks import commands
 
         return getattr(commands, name)

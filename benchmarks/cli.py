@@ -14,10 +14,13 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "folder": {"metavar": "RUN", "help": "a run folder"},
     "adapters": {"nargs": "+", "metavar": "ADAPTER", "help": "checkpoints or PEFT folders"},
     "--task": {"metavar": "T[,T...]", "help": "several tasks train one adapter on their mix"},
-    "--method": {"metavar": "M", "help": "a method from `lightning tasks` (default: lora)"},
+    "--method": {"metavar": "M", "help": "a method from `lightning tasks` (default: the task's own)"},
     "--profile": {"metavar": "P", "help": "smoke, quick (the default) or paper"},
     "--model": {"metavar": "NAME|DIR", "help": "a hub name, a folder, or the model's name at --api"},
     "--data": {"action": "append", "metavar": "demo|official|PATH", "help": "repeat as TASK=PATH for a mix"},
+    "--photos": {"metavar": "DIR", "help": "the items' photos, so that none is fetched"},
+    "--id": {"required": True, "help": "a question's id in the run's samples.jsonl"},
+    "--question": {"metavar": "TEXT", "help": "ask this instead of why the item fits"},
     "--adapter": {"metavar": "DIR", "help": "score this checkpoint and train nothing"},
     "--api": {"metavar": "URL", "help": "an OpenAI-compatible server, or a name from `endpoints`"},
     "--train-size": {"metavar": "N", "help": "training examples per task, or `all`"},
@@ -41,7 +44,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--rank": {"metavar": "N", "help": "reduce the result to this rank by SVD"},
     "--density": {"metavar": "D", "help": "the share that ties and dare keep (default: 0.5)"},
 }
-DATA = "--task --profile --data --train-size --limit --seed --config --set"
+DATA = "--task --profile --data --photos --train-size --limit --seed --config --set"
 RUN = f"{DATA} --method --model --adapter --api --epochs --dtype --wandb --dry-run --out"
 COMMANDS = {
     "run benchmark": ("run", "train and score one method", f"{RUN} --html"),
@@ -57,6 +60,7 @@ COMMANDS = {
         "adapters --method --out --weights --rank --density --task --data --profile --seed --dtype --config --set",
     ),
     "score": ("score", "score a run's samples again, without a model", "folder --config --set"),
+    "explain": ("explain", "ask a run's model why it chose an item", "folder --id --question"),
     "publish": ("publish", "send finished runs to Weights & Biases", "runs --wandb"),
     "tasks": ("tasks", "list tasks, methods, profiles and studies", "--config"),
     "data": ("data", "fetch, check, count and preview a task's data", f"{DATA} --method"),

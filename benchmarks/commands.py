@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from benchmarks.config import Request, resolve, scoped
 from benchmarks.console import note, quiet_libraries, show
-from benchmarks.layers import built_in, merged, validated
+from benchmarks.layers import merged, validated
 from benchmarks.report.terminal import grid, rows_line, run_report
 from benchmarks.settings import Prices
 from datamodules.errors import UserError, unknown
@@ -47,25 +47,26 @@ def run(
 
 def study(
     name: str,
-    seeds: int = 1,
+    seeds: int | None = None,
     out: Place | None = None,
     dry_run: bool = False,
     html: Place | None = None,
     **settings: Any,
 ) -> "dict[str, Comparison]":
-    """Run a study, or `all` of the papers'. Returns each study's comparison by name."""
-    from benchmarks.runs.study_plan import folder_for, plan
+    """Run a study, or a paper's group of them. Returns each study's comparison by name."""
+    from benchmarks.runs.study_plan import folder_for, group_of, plan
 
     request = Request.of(**settings)
-    if name == "all" and html:
-        raise UserError("`all` writes a page into each study's folder. Leave --html out.")
-    plans = {each: plan(each, request, seeds) for each in (built_in()["studies"] if name == "all" else [name])}
+    group = group_of(name)
+    if group and html:
+        raise UserError(f"`{name}` writes a page into each study's folder. Leave --html out.")
+    plans = {each: plan(each, request, seeds) for each in group or [name]}
     plans = {each: cells for each, cells in plans.items() if cells}
     if not plans:
         raise UserError(f"No cell of '{name}' is left by --task and --method. Choose others, or leave them out.")
     comparisons, failures = {}, []
     for each, cells in plans.items():
-        folder = Path(out, each if name == "all" else "") if out else folder_for(each, cells)
+        folder = Path(out, each if group else "") if out else folder_for(each, cells)
         if dry_run:
             rows = [cell.described(folder) for cell in cells]
             show(
@@ -188,16 +189,32 @@ def score(folder: Any, **settings: Any) -> "Results":
     return results
 
 
+def explain(folder: Any, id: str, question: str | None = None) -> dict[str, Any]:
+    """Ask a run's model why it chose what it did for one question."""
+    from benchmarks.runs.folder import Results
+
+    results = Results(getattr(folder, "folder", folder))
+    with quiet_libraries():
+        from benchmarks.runs.explain import explanation
+
+        told = explanation(results, str(id), question)
+    show(*(f"Given: {title}" for title in told["given"]), f"Chosen: {told['chosen']}", f"Target: {told['target']}")
+    show(f"\n{told['explanation']}")
+    return told
+
+
 def data(**settings: Any) -> None:
     """Fetch and check a task's data, count its rows and show a prompt."""
     resolved = resolve(Request.of(**settings))
     with quiet_libraries():
         from benchmarks.runs.run import load_data
+        from datamodules.files.tensors import read_vectors
+        from datamodules.task import named_class
 
         module = load_data(resolved)
     for name, task in module.tasks.items():
         summary, rows = task.summary(), []
-        for split, pool in task.pools.items():
+        for split, pool in ((split, task.pools[split]) for split in ("train", "validation", "test")):
             labels = pool["label"].value_counts().items() if "label" in pool else ()
             counts = (len(pool), pool["group"].nunique(), summary[split]["used"])
             rows.append(
@@ -213,10 +230,18 @@ def data(**settings: Any) -> None:
             grid(["split", "rows", "groups", "used", "labels"], rows),
             rows_line(summary),
         )
-        show(
-            "\nA prompt and its answer, before any cut:\n",
-            f"{task.prompt(example).plain_text()} {task.answer(example)}\n",
-        )
+        if figures := task.source.statistics():
+            show(
+                grid(
+                    list(figures),
+                    [[f"{value:,}" if isinstance(value, int) else f"{value:,.2f}" for value in figures.values()]],
+                )
+            )
+        if task.has_items:
+            for path in task.catalogue.tensors.values():
+                show(f"{path.name}: {read_vectors(path, len(task.catalogue.ids)).shape[1]} wide")
+        preview = named_class(resolved.module).preview(task, example)
+        show("\nA prompt and its answer, before any cut:\n", f"{preview}\n")
 
 
 def tasks(**settings: Any) -> None:

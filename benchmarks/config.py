@@ -9,13 +9,14 @@ from typing import Any
 from benchmarks.layers import Layer, assignment, built_in, flattened, merged, nested, read_yaml, validated
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
-from datamodules.settings import TaskSettings
-from lit_modules.adapters.card import LOADING_KEYS, PROMPT_KEYS, Card, read_card
-from lit_modules.settings import Endpoint
+from datamodules.settings import PromptSettings, TaskSettings
+from lit_modules.adapters.card import FEATURE_KEYS, LOADING_KEYS, PROMPT_KEYS, Card, read_card
+from lit_modules.settings import Endpoint, SystemSettings
 
 SECTIONS = ("tasks", "methods", "profiles", "studies")
 KEYS = {*RunSettings.model_fields, *TaskSettings.model_fields, *SECTIONS, "about"}
 LANGUAGE_MODEL = "lit_modules.llm.module:LanguageModel"
+PATH_KEYS = ("photos",)
 FLOORS_ONLY = "lit_modules.baselines.floors:Floor"
 
 
@@ -132,9 +133,7 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
     if not tasks:
         raise UserError(f"Name a task with --task: {', '.join(request.declared('tasks'))}.")
     profile = request.profile()
-    method = request.chosen("method") or (
-        card.method if card else profile.get("method", built_in()["defaults"]["method"])
-    )
+    method = request.chosen("method") or (card.method if card else _default_method(request, tasks[0]))
     method = _pick(request, "methods", "method", method)
     keep_out = [name for name in sorted(names(request.chosen("keep_out"))) if name not in tasks]
 
@@ -149,9 +148,14 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
         brought = _brought_by(card, task, asked) if card else {}
         values = merged(presets, brought, asked)
         own = {key: values.pop(key) for key in list(values) if key in TaskSettings.model_fields}
-        task_settings[task] = validated(TaskSettings, own | {"data": _place(own.get("data", "demo"))})
+        own["data"] = (
+            own.get("data", "demo") if own.get("data", "demo") in ("demo", "official") else _absolute(own["data"])
+        )
+        task_settings[task] = validated(
+            TaskSettings, own | {key: _absolute(own[key]) for key in PATH_KEYS if own.get(key)}
+        )
         if task in tasks:
-            shared[task] = values
+            shared[task] = values | {"method": method}
     values = _agreed(shared) | {
         "task": tasks,
         "keep_out": keep_out,
@@ -162,13 +166,19 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
     return _checked(settings, request, card)
 
 
+def _default_method(request: Request, task: str) -> str:
+    layers = ({"tasks": built_in()["tasks"]}, request.profile(), *request.layers)
+    given = merged(built_in()["defaults"], *(scope for layer in layers for scope in scoped(layer, task, "")))
+    return given["method"]
+
+
 def _presets(profile: Layer, task: str, method: str) -> Layer:
     stock = {section: built_in()[section] for section in ("tasks", "methods")}
     return merged(*(scope for layer in (stock, profile) for scope in scoped(layer, task, method)))
 
 
-def _place(data: Any) -> str:
-    return data if data in ("demo", "official") else str(Path(str(data)).expanduser().resolve())
+def _absolute(path: Any) -> str:
+    return str(Path(str(path)).expanduser().resolve())
 
 
 def _brought_by(card: Card, task: str, asked: Layer) -> Layer:
@@ -179,8 +189,21 @@ def _brought_by(card: Card, task: str, asked: Layer) -> Layer:
     for key, value in flattened(asked).items():
         if theirs.get(key, value) != value:
             raise UserError(f"The adapter was trained with another '{key}' for {task}. Leave that setting out.")
-    loading = {key: card.training[key] for key in LOADING_KEYS if key in card.training}
-    return {"model": card.base.model, "revision": card.base.revision, **loading, **prompt}
+    loading = {key: card.training[key] for key in (*LOADING_KEYS, *FEATURE_KEYS) if key in card.training}
+    if "fusion" in loading or "bundler" in loading or "stages" in loading:
+        loading = merged(
+            SystemSettings(method="", module="").model_dump(include={"fusion", "bundler", "features"}), loading
+        )
+    for key, value in flattened({key: asked[key] for key in ("stages", "fusion") if key in asked}).items():
+        if flattened(loading).get(key, value) != value:
+            raise UserError(f"The adapter was trained with another '{key}'. Leave that setting out.")
+    if "summaries" in loading:
+        loading["summaries"] = {**loading["summaries"], "api": None}  # Nor a server to send photos to.
+    if prompt:  # A card leaves out keys that were at their default, which the profile must not now fill in.
+        wording = PromptSettings.model_fields
+        unset = {key: wording[key].default for key in PromptSettings.hashed_when_set}
+        prompt = merged({"field_tokens": None, "history": None, "prompt": unset}, prompt)
+    return {"model": card.base.model or None, "revision": card.base.revision, **loading, **prompt}
 
 
 def _agreed(by_task: Mapping[str, Layer]) -> Layer:
@@ -210,9 +233,11 @@ def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunS
                 f"--adapter trains nothing, so --{flag.replace('_', '-')} conflicts with it. Leave one out."
             )
         changes["adapter"] = str(Path(settings.adapter).expanduser().resolve())
+    if (api := settings.summaries.api) and api not in settings.endpoints:
+        validated(Endpoint, {"url": api}, "summaries.api.")
     if settings.api:
         if settings.learns or card or settings.module != LANGUAGE_MODEL:
-            raise UserError("--api serves only --method zero-shot or few-shot, with no adapter.")
+            raise UserError("--api serves only methods that train nothing, such as zero-shot or vst, with no adapter.")
         if settings.api not in settings.endpoints:
             if settings.endpoints and "/" not in settings.api:
                 raise unknown("endpoint", settings.api, settings.endpoints)

@@ -35,7 +35,7 @@ class RunSettings(SystemSettings):
 
     def identity(self) -> dict[str, Any]:
         """The settings that make this run what it is."""
-        identity = self.model_dump(mode="json", exclude=OPERATIONAL_KEYS)
+        identity = self.hashed(exclude=OPERATIONAL_KEYS)
         if self.api:
             identity["api"] = self.endpoint.model_dump(include={"url", "params"})
         return identity

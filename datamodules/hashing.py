@@ -13,12 +13,13 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
+def digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
 def digest_files(paths: Iterable[Path]) -> str:
-    contents = []
-    for path in sorted(paths):
-        with path.open("rb") as file:
-            contents.append((path.name, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()))
-    return digest(contents)
+    return digest([(path.name, digest_file(path)) for path in sorted(paths)])
 
 
 def draw(key: str, seed: int) -> int:

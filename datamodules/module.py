@@ -15,6 +15,7 @@ from datamodules import splits
 from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.settings import TaskSettings
+from datamodules.sources.questions import WHOLE
 from datamodules.task import Task
 
 CHUNK_ROWS = 512
@@ -55,12 +56,15 @@ class ShopDataModule(LightningDataModule):
         self.tasks: dict[str, Task] = {}
         self.first_step = 0
         """Where training goes on after an interruption."""
+        self.epoch_share = 1.0
+        """The share of the training rows that one epoch draws."""
 
     def setup(self, stage: str | None = None) -> None:
         if self.tasks:
             return
         every = {
-            name: Task(name, settings, self.split_seed) for name, settings in {**self.keep_out, **self.settings}.items()
+            name: Task(name, settings, self.split_seed, self.seed)
+            for name, settings in {**self.keep_out, **self.settings}.items()
         }
         tasks = {name: every[name] for name in self.settings}
         for task in tasks.values():
@@ -71,15 +75,18 @@ class ShopDataModule(LightningDataModule):
         share = min(self._wanted(task) for task in tasks.values())
         for number, task in enumerate(tasks.values()):
             pool, scratch = task.pools[self.learn_from], Path(self._scratch.name, f"{number}.arrow")
+            if self.learn_from == WHOLE:
+                task.learn_from = WHOLE
             if self.learns:
-                validation_size = task.settings.validation_size if self.learn_from == "train" else 0
+                validation_size = 0 if self.learn_from == "validation" else task.settings.validation_size
                 task.load(splits.sample(pool, share, self.seed, task.settings.prefer_support), validation_size, scratch)
             else:
                 task.load(splits.varied(pool, task.settings.shots, self.seed), 0, scratch)
         self.tasks = tasks
 
     def _wanted(self, task: Task) -> int:
-        available, size = len(task.pools[self.learn_from]), task.settings.train_size
+        available = len(task.pools.get(self.learn_from, ()))
+        size = "all" if self.learn_from == WHOLE else task.settings.train_size
         needed = 1 if self.learns else task.settings.shots
         if available < needed:
             raise UserError(
@@ -90,14 +97,14 @@ class ShopDataModule(LightningDataModule):
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(sum(len(task.train) for task in self.tasks.values()) / self.batch_size)
+        return math.ceil(self.epoch_share * sum(len(task.train) for task in self.tasks.values()) / self.batch_size)
 
     def training_batches(self, epoch: int) -> list[Batch]:
         rows = [(name, row) for name in sorted(self.tasks) for row in range(len(self.tasks[name].train))]
         random.Random(f"{self.seed}/{epoch}").shuffle(rows)
         return [
             Batch(epoch * self.steps_per_epoch + step, rows[start : start + self.batch_size])
-            for step, start in enumerate(range(0, len(rows), self.batch_size))
+            for step, start in enumerate(range(0, self.steps_per_epoch * self.batch_size, self.batch_size))
         ]
 
     def chunks(self, name: str, split: str) -> list[Batch]:

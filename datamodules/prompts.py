@@ -2,17 +2,37 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import PurePath
 from string import Formatter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from datamodules.errors import unknown
-from datamodules.examples import Example
+from datamodules.examples import Example, Fields
 from datamodules.settings import PromptSettings
+
+MARK = "\ufffc"
+"""Stands in a prompt's text where a slot is."""
+
+
+class Slot(NamedTuple):
+    """Something other than text: a photo, by its path, or a vector, by its item's number."""
+
+    kind: str
+    key: Any
+
+    def __str__(self) -> str:
+        return f"<{self.kind} {PurePath(str(self.key)).name}>"
 
 
 class Part(NamedTuple):
     text: str
     may_cut: bool = False
+    slot: Slot | None = None
+
+    @classmethod
+    def of(cls, slot: Slot) -> "Part":
+        return cls(MARK, slot=slot)
 
 
 Parts = tuple[Part, ...]
@@ -46,6 +66,14 @@ class Prompt:
         turns = [f"{joined(q)}\n{self.cue}{answer}" for q, answer in zip(self.questions, answers, strict=True)]
         return "\n\n".join([self.instruction, *turns]).strip()
 
+    def slots(self) -> list[Slot]:
+        return [part.slot for question in self.questions for part in question if part.slot]
+
+    def with_slots(self, text: str, written: Callable[[Slot], str] = str) -> str:
+        """`text` is this prompt's. Each slot's mark is written out."""
+        first, *rest = text.split(MARK, len(slots := self.slots()))
+        return first + "".join(written(slot) + after for slot, after in zip(slots, rest, strict=True))
+
     def shortened(self, shorten: Callable[[Parts], Parts]) -> "Prompt":
         return replace(self, questions=tuple(map(shorten, self.questions)), answers=tuple(map(shorten, self.answers)))
 
@@ -54,27 +82,43 @@ def question(settings: PromptSettings, example: Example) -> Parts:
     return tuple(part for line in settings.input for part in _line(line, settings.keep, example))
 
 
-def _line(template: str, keep: list[str], example: Example) -> Iterator[Part]:
+@cache
+def _pieces(template: str) -> list[tuple[str, str | None]]:
     # Only the template is parsed, so braces in a user's text stay text.
-    pieces = [(fixed, name) for fixed, name, _, _ in Formatter().parse(template)]
-    values = {}
-    for name in (name for _, name in pieces if name is not None):
-        if name not in example.fields:
-            raise unknown(f"field in the prompt of {example.task}:", name, example.fields)
-        values[name] = example.fields[name]
+    return [(fixed.replace(MARK, ""), name) for fixed, name, _, _ in Formatter().parse(template)]
+
+
+def fields_in(template: str) -> set[str]:
+    return {name for _, name in _pieces(template) if name is not None}
+
+
+def _values(template: str, fields: Fields, task: str) -> Fields:
+    for name in sorted(fields_in(template) - fields.keys()):
+        raise unknown(f"field in the prompt of {task}:", name, fields)
+    return {name: fields[name] for name in fields_in(template)}
+
+
+def filled(template: str, fields: Fields, task: str, keep: Sequence[str] = ()) -> Parts:
+    """A field is text, or parts."""
+    values, parts = _values(template, fields, task), []
+    for fixed, name in _pieces(template):
+        parts.append(Part(fixed))
+        if name is not None:
+            own = values[name] if isinstance(values[name], tuple) else (Part(values[name], True),)
+            parts += [part._replace(may_cut=False) for part in own] if name in keep else own
+    return tuple(parts)
+
+
+def _line(template: str, keep: list[str], example: Example) -> Iterator[Part]:
+    values = _values(template, example.fields, example.task)
     repeats = max((len(value) for value in values.values() if isinstance(value, list)), default=1)
     for repeat in range(repeats):
-        texts = {
-            name: "".join(value[repeat : repeat + 1]) if isinstance(value, list) else value
+        own = {
+            name: next(iter(value[repeat : repeat + 1]), "") if isinstance(value, list) else value
             for name, value in values.items()
         }
-        if texts and not any(texts.values()):
-            continue
-        for fixed, field in pieces:
-            yield Part(fixed)
-            if field is not None:
-                yield Part(texts[field], may_cut=field not in keep)
-        yield Part("\n")
+        if not own or any(own.values()):
+            yield from (*filled(template, own, example.task, keep), Part("\n"))
 
 
 def fair_shares(lengths: Sequence[int], budget: int) -> list[int]:
@@ -86,12 +130,16 @@ def fair_shares(lengths: Sequence[int], budget: int) -> list[int]:
     return shares
 
 
-def cut(parts: Parts, budget: int, token_ends: Callable[[str], Sequence[int]]) -> Parts:
-    """Fit the parts that may be cut into `budget` tokens. `token_ends` says where a text's tokens end."""
-    if sum(len(part.text.encode()) + 1 for part in parts if part.may_cut) <= budget:
+def cut(parts: Parts, budget: int, token_ends: Callable[[str], Sequence[int]], each: int | None = None) -> Parts:
+    """Fit the parts that may be cut into `budget` tokens, and each into `each`.
+
+    `token_ends` says where a text's tokens end.
+    """
+    sizes, each = [len(part.text.encode()) + 1 for part in parts if part.may_cut], each or budget
+    if sum(sizes) <= budget and max(sizes, default=0) <= each:
         return parts  # No token is shorter than a byte.
     ends = {index: token_ends(part.text) for index, part in enumerate(parts) if part.may_cut}
-    shares = fair_shares([len(positions) for positions in ends.values()], budget)
+    shares = fair_shares([min(each, len(positions)) for positions in ends.values()], budget)
     result = list(parts)
     for (index, positions), share in zip(ends.items(), shares, strict=True):
         if share < len(positions):

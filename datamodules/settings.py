@@ -1,9 +1,9 @@
 """The settings that belong to one task."""
 
 from string import Formatter
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_serializer
 
 Size = PositiveInt | Literal["all"]
 
@@ -16,6 +16,19 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         hide_input_in_errors=True,
     )
+    hashed_when_set: ClassVar[tuple[str, ...]] = ()
+    """Keys that a hash leaves out at their default, so that stored runs and checkpoints keep their names."""
+
+    def hashed(self, **options: Any) -> dict[str, Any]:
+        return self.model_dump(mode="json", context="hash", **options)
+
+    @model_serializer(mode="wrap")
+    def _serialised(self, serialise: Any, info: Any) -> Any:
+        values, fields = serialise(self), type(self).model_fields
+        for key in self.hashed_when_set if info.context == "hash" else ():
+            if getattr(self, key) == fields[key].default:
+                values.pop(key, None)
+        return values
 
 
 class PromptSettings(Section):
@@ -26,17 +39,21 @@ class PromptSettings(Section):
     """Fields that are never cut."""
     cue: str = "Answer:"
     """What precedes the answer for a model without a chat template."""
+    item: str = "{title}{token}"
+    """How one of a bundle's seeds or a user's purchases is shown."""
+    candidate: str = "{title}{token}"
+    hashed_when_set = ("item", "candidate")
 
-    @field_validator("input")
+    @field_validator("input", "item", "candidate")
     @classmethod
-    def _braces_are_paired(cls, lines: list[str]) -> list[str]:
-        for line in lines:
+    def _braces_are_paired(cls, lines: str | list[str]) -> str | list[str]:
+        for line in [lines] if isinstance(lines, str) else lines:
             list(Formatter().parse(line))
         return lines
 
 
 class FormatSettings(Section):
-    kind: Literal["label", "tags", "text"]
+    kind: Literal["label", "tags", "text", "choice", "ranking"]
     labels: list[str] = []
     """The labels, or the entity types of a tagging task."""
 
@@ -61,7 +78,20 @@ class TaskSettings(Section):
     shots: NonNegativeInt = 0
     text_tokens: PositiveInt | None = None
     """The most tokens of product text in one example."""
+    field_tokens: PositiveInt | None = None
+    """The most tokens of any one title or other field that may be cut."""
     max_new_tokens: PositiveInt = 8
+
+    dataset: str | None = None
+    """Which of the publisher's data sets is meant."""
+    photos: str | None = None
+    candidates: Annotated[int, Field(ge=2, le=10_000)] = 10
+    negatives: Literal["uniform", "popularity", "hard"] = "uniform"
+    split: Literal["published", "random", "cold"] = "published"
+    seed_items: PositiveInt = 5
+    history: PositiveInt | None = None
+    """How many of the latest purchases a prompt shows."""
+    hashed_when_set = ("field_tokens", "dataset", "photos", "candidates", "negatives", "split", "seed_items", "history")
 
     @field_validator("locale")
     @classmethod

@@ -6,6 +6,7 @@ import pandas as pd
 from datamodules.hashing import draw
 from datamodules.settings import Size
 
+SPLITS = ("train", "validation", "test")
 VALIDATION_SHARE = 0.1
 MOST_VALIDATION_GROUPS = 500
 
@@ -38,10 +39,11 @@ def without(rows: pd.DataFrame, column: str, values: pd.Series) -> pd.DataFrame:
 
 def pools(index: pd.DataFrame, split_seed: int) -> dict[str, pd.DataFrame]:
     """Every usable row of each split. No group lies in two of them."""
-    train, validation, test = (index[index["split"] == split] for split in ("train", "validation", "test"))
+    train, validation, test = (index[index["split"] == split] for split in SPLITS)
     train, validation = without(train, "group", test["group"]), without(validation, "group", test["group"])
     if validation.empty:
         groups = shuffled(train[["group"]].drop_duplicates(), split_seed, by="group")["group"]
         count = min(max(1, round(VALIDATION_SHARE * len(groups))), MOST_VALIDATION_GROUPS, len(groups) - 1)
         validation = train[train["group"].isin(groups.iloc[: max(count, 0)])]
-    return {"train": without(train, "group", validation["group"]), "validation": validation, "test": test}
+    others = {split: index[index["split"] == split] for split in set(index["split"].unique()) - set(SPLITS)}
+    return {"train": without(train, "group", validation["group"]), "validation": validation, "test": test, **others}

@@ -15,7 +15,7 @@ from datamodules.hashing import draw
 from datamodules.module import Step
 from datamodules.task import Task
 from lit_modules.quantization import bitsandbytes
-from lit_modules.settings import SystemSettings
+from lit_modules.settings import TRAINING_KEYS, SystemSettings
 from lit_modules.system import System
 
 
@@ -49,10 +49,22 @@ class Learner(System):
         self.history: list[dict[str, float]] = []
         self.steps = 0
         self.steps_done = 0
+        self.epoch_share = 1.0
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
         """Parts whose sum is the mean loss of `examples`."""
         raise NotImplementedError
+
+    def recipes(self) -> list[dict[str, Any]]:
+        """For each stage of training, what determines its weights besides the base, the examples and the prompt."""
+        return [self.settings.hashed(include=TRAINING_KEYS)]
+
+    def enter(self, number: int) -> None:
+        """Get ready to train that stage, on top of the weights of the stage before."""
+
+    def features(self) -> list[str]:
+        """The item vectors that the weights rely on."""
+        return []
 
     def start_learning(self) -> None:
         """Create the weights to be trained, if loading did not."""
@@ -73,7 +85,8 @@ class Learner(System):
             return bitsandbytes().optim.PagedAdamW8bit(
                 weights, settings.learning_rate, weight_decay=settings.weight_decay
             )
-        return torch.optim.AdamW(weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+        kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
+        return kind(weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
 
     def on_train_epoch_start(self) -> None:
         self.train()  # from_pretrained leaves dropout off, and Lightning keeps the mode that it finds.

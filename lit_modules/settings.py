@@ -9,6 +9,7 @@ from datamodules.errors import unknown
 from datamodules.settings import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Stage = Literal["text", "fusion", "joint"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -75,6 +76,69 @@ class RequestSettings(Section):
     timeout: PositiveFloat = 120
 
 
+class GraphSettings(Section):
+    """LightGCN's training."""
+
+    epochs: PositiveInt = 60
+    patience: PositiveInt = 5
+    learning_rate: PositiveFloat = 1e-2
+    batch_size: PositiveInt = 2048
+    most_steps: PositiveInt | None = 8
+    """Per epoch. Each step passes over the whole graph, so on a large one the batches grow instead."""
+
+
+class FeatureSettings(Section):
+    image_encoder: str = "facebook/dinov2-small"
+    audio_encoder: str = "laion/clap-htsat-unfused"
+    text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    supplied: bool = True
+    """Whether to use a folder's own media and user-item tensors."""
+    graph: GraphSettings = GraphSettings()
+
+
+class FusionSettings(Section):
+    modalities: Annotated[list[Literal["text", "media", "ui", "bi"]], Field(min_length=1)] = [
+        "text",
+        "media",
+        "ui",
+        "bi",
+    ]
+    tokens: Literal["fused", "prompt"] = "fused"
+    """One token per item, or one per modality after its name."""
+    separator: Literal["none", "text", "soft"] = "soft"
+    affinity: bool = False
+    epochs: PositiveInt | None = None
+    learning_rate: PositiveFloat | None = None
+    epoch_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+
+class BundlerSettings(Section):
+    """CLHE's two contrastive losses, and MultiVAE's hidden layer."""
+
+    item_view: Literal["noise", "dropout"] = "noise"
+    item_weight: NonNegativeFloat = 2.0
+    item_temperature: PositiveFloat = 0.5
+    kept_share: Annotated[float, Field(gt=0, le=1)] = 0.5
+    bundle_weight: NonNegativeFloat = 0.5
+    bundle_temperature: PositiveFloat = 0.01
+    hidden: PositiveInt = 128
+
+
+class SearchSettings(Section):
+    """Every combination is trained, and the best on validation is tested."""
+
+    learning_rate: list[PositiveFloat] = []
+    weight_decay: list[NonNegativeFloat] = []
+
+
+class SummarySettings(Section):
+    model: str | None = None
+    api: str | None = None
+    question: str = "What's in this image?"
+    title_question: str = "Title: {title}\nWhat information can you get from the title?"
+    max_new_tokens: PositiveInt = 128
+
+
 class SystemSettings(Section):
     method: str
     module: str
@@ -95,22 +159,48 @@ class SystemSettings(Section):
     learning_rate: PositiveFloat = 1e-3
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: Fraction = 0.03
-    optimizer: Literal["adamw", "paged_adamw_8bit"] = "adamw"
+    optimizer: Literal["adamw", "adam", "paged_adamw_8bit"] = "adamw"
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
     gradient_checkpointing: bool = False
     lora: LoraSettings = LoraSettings()
     engine: EngineSettings = EngineSettings()
     merging: MergeSettings = MergeSettings()
+    keep_epoch: Literal["last", "best"] = "last"
+    patience: PositiveInt | None = None
+    """Stop after this many epochs without a better validation score."""
+    search: SearchSettings = SearchSettings()
+
+    stages: list[Stage] = ["text", "fusion"]
+    fusion: FusionSettings = FusionSettings()
+    features: FeatureSettings = FeatureSettings()
+    bundler: BundlerSettings = BundlerSettings()
+    summaries: SummarySettings = SummarySettings()
+    split_photos: bool = False
 
     api: str | None = None
     """A URL, or a name from `endpoints`."""
     endpoints: dict[str, Endpoint] = {}
     requests: RequestSettings = RequestSettings()
 
+    hashed_when_set = (
+        *("keep_epoch", "patience", "search", "stages", "fusion", "features", "bundler", "summaries", "split_photos"),
+    )
+
+    @field_validator("stages")
+    @classmethod
+    def _is_a_schedule(cls, stages: list[Stage]) -> list[Stage]:
+        if len(stages) != 1 and stages != ["text", "fusion"]:
+            raise ValueError("it must be [text, fusion], [text], [fusion] or [joint]")
+        return stages
+
     @property
     def trains(self) -> bool:
         return self.learns and not self.adapter
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_epoch == "best" or self.patience is not None
 
     @property
     def endpoint(self) -> Endpoint:
@@ -119,6 +209,6 @@ class SystemSettings(Section):
 
 TRAINING_KEYS = {
     *("module", "dtype", "load_in_8bit", "max_length", "seed", "epochs", "batch_size", "learning_rate"),
-    *("schedule", "warmup", "optimizer", "weight_decay", "max_grad_norm", "lora"),
+    *("schedule", "warmup", "optimizer", "weight_decay", "max_grad_norm", "lora", "keep_epoch", "patience"),
 }
 """With the base model, the examples and the prompts, these determine a checkpoint."""

@@ -1,5 +1,6 @@
 """A system is a LightningModule that answers examples."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,7 +9,9 @@ from lightning import LightningModule
 
 from datamodules.errors import UserError
 from datamodules.examples import Example
+from datamodules.formats.items import ItemFormat
 from datamodules.module import Step
+from datamodules.settings import TaskSettings
 from datamodules.task import Task
 from lit_modules.settings import SystemSettings
 
@@ -34,6 +37,15 @@ class Answer:
     def parsed(cls, task: Task, example: Example, output: str, decoding: str = "free", **details: Any) -> "Answer":
         return cls(example, *task.format.parse(example.fields, output), decoding, output=output, **details)
 
+    @classmethod
+    def scored(cls, task: Task, example: Example, scores: Sequence[float]) -> "Answer":
+        """From a score per candidate."""
+        assert isinstance(task.format, ItemFormat)
+        if not all(map(math.isfinite, scores)):
+            raise UserError(f"A candidate of {example.id} has no finite score. Lower learning_rate, or use float32.")
+        by_id = dict(zip(example.fields["candidate_ids"], scores, strict=True))
+        return cls(example, task.format.from_scores(example.fields, scores), scores=by_id)
+
     def sample(self, system: str) -> Sample:
         example, details = self.example, {key: value for key, value in vars(self).items() if key != "example"}
         head = {"task": example.task, "system": system, "decoding": self.decoding, "id": example.id}
@@ -41,20 +53,39 @@ class Answer:
 
 
 class System(LightningModule):
-    formats: ClassVar[tuple[str, ...]] = ("label", "tags", "text")
+    formats: ClassVar[tuple[str, ...]] = ("label", "tags", "text", "choice", "ranking")
     needs_model: ClassVar[bool] = True
     """Whether `model` names weights to load."""
+    learns_from: ClassVar[str] = "train"
 
     def __init__(self, name: str, settings: SystemSettings, tasks: Mapping[str, Task]) -> None:
         super().__init__()
         self.name, self.settings, self.tasks = name, settings, tasks
         self.on_progress: Callable[[int], None] = lambda examples: None
         for task in tasks.values():
-            if task.settings.format.kind not in self.formats:
-                raise UserError(
-                    f"'{name}' gives answers of the kind {' or '.join(self.formats)}, and {task.name} needs "
-                    f"{task.settings.format.kind}. Choose another method: `lightning tasks` lists them."
-                )
+            self.check_format(name, task.name, task.settings)
+
+    @classmethod
+    def check_format(cls, name: str, task: str, settings: TaskSettings) -> None:
+        if settings.format.kind not in cls.formats:
+            raise UserError(
+                f"'{name}' gives answers of the kind {' or '.join(cls.formats)}, and {task} needs "
+                f"{settings.format.kind}. Choose another method: `lightning tasks` lists them."
+            )
+
+    @staticmethod
+    def preview(task: Task, example: Example) -> str:
+        return f"{task.prompt(example).plain_text()} {task.answer(example)}"
+
+    def only_task(self) -> Task:
+        if len(self.tasks) > 1:
+            raise UserError(f"'{self.name}' learns one task at a time. Run it once for each task.")
+        return next(iter(self.tasks.values()))
+
+    def check(self) -> None:
+        """Refuse what cannot work, such as a wrong field in the prompt, before any model loads."""
+        for task in self.tasks.values():
+            task.prompt(task.test.take([0])[0])
 
     def prepare(self, pretrained: Any) -> None:
         """Load what is needed to answer. `pretrained` is None unless `needs_model`."""

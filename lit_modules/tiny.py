@@ -15,6 +15,8 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("LlamaForCausalLM", {**SIZE, "num_key_value_heads": 2, "initializer_range": 0.1}),
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.1}),
     "bert": ("BertModel", SIZE),
+    "dinov2": ("Dinov2Model", {**SIZE, "image_size": 28}),
+    "llava": ("LlavaForConditionalGeneration", {"image_token_id": 4, "vision_feature_layer": -1}),
     "t5": (
         "T5ForConditionalGeneration",
         {
@@ -31,6 +33,11 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}<turn>{{ turn.role }}\n{{ turn.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
+PHOTO_TEMPLATE = CHAT_TEMPLATE.replace(
+    "{{ turn.content }}",
+    "{% for part in turn.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}",
+)
+PHOTO_SIZE = {"size": {"shortest_edge": 28}, "crop_size": {"height": 28, "width": 28}}
 
 
 def tiny_model(architecture: str) -> Path:
@@ -47,7 +54,18 @@ def _build(architecture: str, folder: Path) -> None:
     tokenizer = _tokenizer(architecture)
     class_name, size = ARCHITECTURES[architecture]
     model_class = getattr(transformers, class_name)
-    config = model_class.config_class(vocab_size=len(tokenizer), pad_token_id=0, bos_token_id=1, eos_token_id=2, **size)
+    words: dict[str, Any] = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    if architecture in ("dinov2", "llava"):
+        photos = transformers.CLIPImageProcessorPil(**PHOTO_SIZE)
+        photos.save_pretrained(folder)
+    if architecture == "llava":
+        options = {"patch_size": 14, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        transformers.LlavaProcessor(photos, tokenizer, chat_template=PHOTO_TEMPLATE, **options).save_pretrained(folder)
+        words = {
+            "text_config": transformers.LlamaConfig(**words, **ARCHITECTURES["llama"][1]),
+            "vision_config": transformers.CLIPVisionConfig(**SIZE, image_size=28, patch_size=14),
+        }
+    config = model_class.config_class(**words, **size)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model_class(config).save_pretrained(folder)
@@ -63,13 +81,13 @@ def _tokenizer(architecture: str) -> Any:
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=800,
-        special_tokens=["<pad>", "<s>", "</s>", "<turn>"],
+        special_tokens=["<pad>", "<s>", "</s>", "<turn>", *["<image>"] * (architecture == "llava")],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     texts = (f"{item.title} {item.description} {item.verdict}" for item in catalogue(Random(0)))
     tokenizer.train_from_iterator(texts, trainer)
-    closing = "" if architecture in ("llama", "gpt2") else " </s>"
+    closing = "" if architecture in ("llama", "gpt2", "llava") else " </s>"
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"<s> $A{closing}", pair=f"<s> $A </s> $B{closing}", special_tokens=[("<s>", 1), ("</s>", 2)]
     )

@@ -218,6 +218,32 @@ def merge_matrix(comparison: Comparison) -> go.Figure | None:
     return _figure("Merge matrix: score under free decoding, and the share of the specialist's", [trace], **layout)
 
 
+def candidate_curves(comparison: Comparison) -> go.Figure | None:
+    curves = defaultdict[str, dict[int, Entry]](dict)
+    for table in comparison.entries:
+        for entry in comparison.headlines(table):
+            asked = entry.tallies[0].settings
+            others = " ".join(word for word in table.split() if not word.startswith("candidates="))
+            curves[f"{entry.label.replace(f' candidates={asked.candidates}', '')}, {others}"][asked.candidates] = entry
+    traces = [
+        go.Scatter(
+            x=sorted(points),
+            y=[points[count].headline["value"] for count in sorted(points)],
+            error_y=_errors([points[count] for count in sorted(points)]),
+            line={"dash": "dot" if "(floor)" in name else "solid"},
+            name=_plain(name),
+        )
+        for name, points in curves.items()
+        if len(points) > 1
+    ]
+    return _figure("Score by number of candidates", traces, "candidates", "headline metric") if traces else None
+
+
+def overall_charts(comparison: Comparison) -> dict[str, go.Figure]:
+    charts = {"merge_matrix": merge_matrix(comparison), "candidates": candidate_curves(comparison)}
+    return {name: figure for name, figure in charts.items() if figure is not None}
+
+
 def task_charts(comparison: Comparison, task: str, prices: Prices | None) -> dict[str, go.Figure]:
     charts = {
         "leaderboard": leaderboard(comparison, task),

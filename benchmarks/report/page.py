@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader
 from plotly.offline import get_plotlyjs
 
-from benchmarks.report.charts import merge_matrix, task_charts
+from benchmarks.report.charts import overall_charts, task_charts
 from benchmarks.report.tables import task_sheets
 from benchmarks.scoring.compare import Comparison
 from benchmarks.scoring.tally import key_of
@@ -20,7 +20,10 @@ MOST_EXAMPLES, LONGEST_TEXT = 2000, 600
 """Per task. They keep the page at a size that a browser opens at once."""
 
 
-def _shown(value: Any) -> str:
+def _shown(value: Any, titles: dict[str, str] | None = None) -> str:
+    """With `titles`, the value is an item's id, or a ranking of which the first is shown."""
+    if titles:
+        value = titles.get(value[0] if isinstance(value, list) else value, "(invented)")
     text = " ".join(value) if isinstance(value, list) else str(value)
     return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
 
@@ -34,7 +37,7 @@ def _examples(comparison: Comparison, task: str) -> dict[str, Any]:
         columns[entry.runs[0].folder][key_of(entry.results[0])] = place
     rows: dict[str, dict[str, Any]] = {}
     for run in {entry.runs[0].folder: entry.runs[0] for entry in entries}.values():
-        lines = run.settings.tasks[task].prompt.input
+        lines = run.settings.tasks[entries[0].task].prompt.input
         for sample in run.samples():
             column = columns[run.folder].get(key_of(sample))
             if column is None or draw(sample["id"], 0) / 2**63 >= share:
@@ -42,25 +45,45 @@ def _examples(comparison: Comparison, task: str) -> dict[str, Any]:
             inputs = [
                 f"{name}: {_shown(value)}"
                 for name, value in sample["inputs"].items()
-                if value and any(f"{{{name}}}" in line for line in lines)
+                if value and (name == "context" or any(f"{{{name}}}" in line for line in lines))
             ]
+            titles = dict(
+                zip(*(sample["inputs"].get(key, ()) for key in ("candidate_ids", "candidates")), strict=False)
+            )
             row = rows.setdefault(
                 sample["id"],
                 {
                     "id": sample["id"],
                     "input": "\n".join(inputs),
-                    "target": _shown(sample["target"]),
+                    "target": _shown(sample["target"], titles),
                     "answers": [None] * len(entries),
                 },
             )
             row["answers"][column] = (
-                _shown(sample["prediction"]) if sample["valid"] else f"(invalid) {_shown(sample['output'])}"
+                _shown(sample["prediction"], titles) if sample["valid"] else f"(invalid) {_shown(sample['output'])}"
             )
     return {
         "systems": [entry.label for entry in entries],
         "rows": list(rows.values()),
         "total": entries[0].results[0]["n"],
     }
+
+
+def _gallery(comparison: Comparison, task: str) -> list[dict[str, Any]]:
+    """The questions of the run that shows the most of them, with each system's picks by candidate number."""
+    entries = comparison.headlines(task)
+    galleries = [entry.runs[0].gallery(entry.task) for entry in entries]
+    questions = {own["id"]: own | {"answers": {}} for own in max(galleries, key=lambda own: len(json.dumps(own)))}
+    for question in questions.values():
+        question["candidates"] = [item | {"label": f"#{n}"} for n, item in enumerate(question["candidates"], start=1)]
+    for entry in entries if questions else ():
+        for sample in entry.runs[0].samples():
+            if key_of(sample) == key_of(entry.results[0]) and (question := questions.get(sample["id"])):
+                labels = {None: "(invented)"} | {item["id"]: item["label"] for item in question["candidates"]}
+                picks = sample["prediction"] if isinstance(sample["prediction"], list) else [sample["prediction"]]
+                shown = [(labels.get(id_, "(other)"), id_ == sample["target"]) for id_ in picks[:20]]
+                question["answers"][entry.label] = shown if sample["valid"] else []
+    return list(questions.values())
 
 
 def write_page(comparison: Comparison, path: Path, prices: Prices | None) -> None:
@@ -72,16 +95,16 @@ def write_page(comparison: Comparison, path: Path, prices: Prices | None) -> Non
                 name: json.loads(figure.to_json()) for name, figure in task_charts(comparison, task, prices).items()
             },
             "examples": _examples(comparison, task),
+            "gallery": _gallery(comparison, task),
         }
         for task in comparison.entries
     ]
-    matrix = merge_matrix(comparison)
     template = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True).get_template("page.html")
     studies = list(dict.fromkeys(run.study for run in comparison.runs if run.study))
     page = template.render(
         title=", ".join(studies) or "comparison",
         sections=sections,
-        matrix=None if matrix is None else json.loads(matrix.to_json()),
+        overall={name: json.loads(figure.to_json()) for name, figure in overall_charts(comparison).items()},
         plotly=get_plotlyjs(),
     )
     write_text(path, page.encode(errors="replace").decode())

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report.charts import merge_matrix, task_charts
+from benchmarks.report.charts import overall_charts, task_charts
 from benchmarks.report.tables import flat_rows
 from benchmarks.runs.folder import Results
 from benchmarks.scoring.compare import Comparison
@@ -98,5 +98,5 @@ def _log_comparison(logger: Any, comparison: Comparison) -> None:
         for task in comparison.entries
         for name, figure in task_charts(comparison, task, None).items()
     }
-    charts["merge_matrix"] = merge_matrix(comparison)
-    logger.log_metrics({name: wandb.Plotly(figure) for name, figure in charts.items() if figure is not None})
+    charts |= overall_charts(comparison)
+    logger.log_metrics({name: wandb.Plotly(figure) for name, figure in charts.items()})

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from statistics import mean, stdev
 from typing import Any, NamedTuple
 
+from benchmarks.report.reported import reported
 from benchmarks.report.terminal import grid, price_per_thousand, with_interval
 from benchmarks.scoring.compare import Comparison, Pair
 from benchmarks.scoring.systems import Entry
@@ -66,6 +67,7 @@ def cost_row(entry: Entry, prices: Prices | None) -> Row:
         "fit s": cost["fit_seconds"],
         "merge s": mean(run["card"]["merge_seconds"] for run in entry.runs) if card.get("merge") else None,
         "s per 1,000": cost["predict_seconds"] * 1000 / result["n"],
+        "tokens each": (cost["prompt_tokens"] + cost["output_tokens"]) / result["n"] or None,
         "price per 1,000": price_per_thousand(
             {**result, "cost": cost}, bool(run.settings.api), prices or run.settings.prices
         ),
@@ -89,7 +91,7 @@ def pair_row(pair: Pair) -> Row:
 
 def task_sheets(comparison: Comparison, task: str, prices: Prices | None) -> list[Sheet]:
     entries = comparison.entries[task]
-    result, available = entries[0].results[0], entries[0].runs[0]["rows"][task]["test"]["available"]
+    result, available = entries[0].results[0], entries[0].runs[0]["rows"][entries[0].task]["test"]["available"]
     title = f"{task} on {result['data']}: {result['n']:,} of {available:,} test rows in {result['groups']:,} groups"
     pairs = [pair_row(pair) for pair in comparison.pairs if pair.task == task]
     sheets = [
@@ -97,6 +99,9 @@ def task_sheets(comparison: Comparison, task: str, prices: Prices | None) -> lis
         Sheet(f"{task}: paired tests of {entries[0].measure.names[0]}", pairs),
         Sheet(f"{task}: cost", [cost_row(entry, prices) for entry in comparison.headlines(task) if not entry.floor]),
     ]
+    study = next((run.study for run in comparison.runs if run.study), None)
+    for title, header, rows in reported(entries[0].task, result["data"], study):
+        sheets.append(Sheet(title, [dict(zip(header, row, strict=True)) for row in rows]))
     return [sheet for sheet in sheets if sheet.rows]
 
 

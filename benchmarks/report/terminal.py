@@ -6,6 +6,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from benchmarks.report.reported import reported
 from benchmarks.settings import Prices
 
 
@@ -42,8 +43,18 @@ def rows_line(rows: Mapping[str, Any], trained: Mapping[str, Any] | None = None)
         f"Used {train['used']:,} of {train['available']:,} training rows "
         f"and {test['used']:,} of {test['available']:,} test rows."
     )
-    return line + (
-        f" Left out {rows['leaks_removed']:,} rows that overlap a held-out split." if rows["leaks_removed"] else ""
+    if rows["leaks_removed"]:
+        line += f" Left out {rows['leaks_removed']:,} rows that overlap a held-out split."
+    counts = [f"{count:,} {what}" for what, count in rows.get("counts", {}).items() if count]
+    return f"{line} {'; '.join(counts)}." if counts else line
+
+
+def _score_cell(metrics: Mapping[str, Mapping[str, float]], name: str) -> str:
+    """Among many metrics, only the headline has room for its interval."""
+    return (
+        with_interval(metrics[name])
+        if len(metrics) <= 5 or name == next(iter(metrics))
+        else f"{metrics[name]['value']:.3f}"
     )
 
 
@@ -54,7 +65,7 @@ def run_report(run: Any, prices: Prices) -> Iterator[Any]:
         if not results:
             continue
         metrics = list(results[0]["metrics"])
-        model = "" if results[0]["floor"] else f", {run.settings.model}"
+        model = f", {run.settings.model}" if results[0]["cost"]["prompt_tokens"] or run.settings.api else ""
         yield f"\n{task} on {results[0]['data']}{model}"
         yield grid(
             ["system", "decoding", *metrics],
@@ -62,7 +73,7 @@ def run_report(run: Any, prices: Prices) -> Iterator[Any]:
                 [
                     result["system"] + " (floor)" * result["floor"],
                     result["decoding"],
-                    *(with_interval(result["metrics"][name]) for name in metrics),
+                    *(_score_cell(result["metrics"], name) for name in metrics),
                 ]
                 for result in results
             ),
@@ -80,6 +91,8 @@ def run_report(run: Any, prices: Prices) -> Iterator[Any]:
         yield f"{rows_line(rows, trained)} The 95% intervals resample {first['groups']:,} groups."
         if not first["floor"]:
             yield _cost_line(first, price_per_thousand(first, bool(run.settings.api), prices))
+        for title, header, figures in reported(task, first["data"], None):
+            yield from (title, grid(header, figures))
     if checkpoint := next((result["checkpoint"] for result in run["results"] if result["checkpoint"]), None):
         yield f"Checkpoint: {checkpoint}"
     yield f"Run: {run.folder}"

@@ -1,4 +1,4 @@
-"""Training that can be interrupted, and that happens once per checkpoint."""
+"""Training that can be interrupted."""
 
 import math
 import time
@@ -6,68 +6,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from lightning import Callback, LightningModule, Trainer
 
-from benchmarks.console import note, progress_bar
+from benchmarks.console import progress_bar
 from benchmarks.runs.meter import Meter
-from benchmarks.runs.trainer import trainer_for
 from benchmarks.scoring.metrics import Measure
 from benchmarks.scoring.validation import TaskMetric
 from datamodules.errors import UserError
-from datamodules.files.cache import atomic, cache_folder
-from datamodules.hashing import digest
+from datamodules.files.cache import atomic
 from datamodules.module import ShopDataModule
-from lit_modules.adapters.card import FILE, PROMPT_KEYS, Base, Card, read_card
 from lit_modules.learner import Learner
-from lit_modules.pretrained import Pretrained
-from lit_modules.settings import TRAINING_KEYS, SystemSettings
+from lit_modules.trainer import trainer_for
 
 SAVE_SHARE = 0.01
 """The share of training time that goes to saving progress."""
-
-
-def planned_card(settings: SystemSettings, data: ShopDataModule, base: Pretrained) -> Card:
-    return Card(
-        method=settings.method,
-        base=Base(model=base.name, revision=base.revision),
-        prompts={name: task.settings.model_dump(include=PROMPT_KEYS) for name, task in data.tasks.items()},
-        examples={name: task.summary()["train"] for name, task in data.tasks.items()},
-        training=settings.model_dump(include=TRAINING_KEYS),
-    )
-
-
-def resume_file(card: Card) -> Path:
-    return Path(f"{card.folder()}.resume")
-
-
-def train_once(system: Learner, data: ShopDataModule, card: Card) -> Card:
-    """Leave `system` with the weights of the card's checkpoint, training them only if nobody has."""
-    folder = card.folder()
-    with FileLock(cache_folder("locks") / digest(str(folder))):
-        if (folder / FILE).exists():
-            note(f"Using the checkpoint {folder}")
-            system.restore(folder)
-            return read_card(folder)
-        if folder.exists():
-            raise UserError(f"{folder} has lost its {FILE}. Delete the folder to train again.")
-        state = resume_file(card)
-        card = card.model_copy(update=fit(system, data, state))
-        with atomic(folder) as draft:
-            system.save(draft)
-            card.write(draft)
-        state.unlink(missing_ok=True)
-    return card
+MOST_EPOCH_LINES = 10
 
 
 def fit(system: Learner, data: ShopDataModule, state: Path) -> dict[str, Any]:
     """Train, going on from `state` if it exists. Returns the card's entries for cost and history."""
-    torch.manual_seed(system.settings.seed)
-    system.start_learning()
-    system.steps = system.settings.epochs * data.steps_per_epoch
+    data.epoch_share = system.epoch_share
+    system.steps, system.steps_done, system.history = system.settings.epochs * data.steps_per_epoch, 0, []
     validated = {name: task for name, task in data.tasks.items() if len(task.validation)}
     system.validation_metrics = {name: TaskMetric(Measure(task.settings)) for name, task in validated.items()}
     with Meter() as meter, progress_bar() as bar:
+        torch.manual_seed(system.settings.seed)
+        system.start_learning()
         keeper = _Keeper(system, state, data.steps_per_epoch, meter, bar)
         data.first_step = system.steps_done
         with trainer_for(
@@ -79,7 +43,8 @@ def fit(system: Learner, data: ShopDataModule, state: Path) -> dict[str, Any]:
         ) as trainer:
             trainer.fit(system, datamodule=data)
         trainer.strategy.optimizers = []  # Their state is as large as twice the trained weights.
-        return {**keeper.cost(), "history": system.history}
+        keeper.take_weights(keeper.best.get("weights", {}))
+        return {**keeper.cost(), "history": system.history, "validation_score": keeper.best.get("score", [None])[0]}
 
 
 class _Keeper(Callback):
@@ -95,12 +60,28 @@ class _Keeper(Callback):
         )
         self.next_save = 0.0
         self.saved = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
+        self.best: dict[str, Any] = self.saved.pop("best", {})
+        """The `score`, `epoch` and `weights` to keep. Without weights, the last are kept."""
         if self.saved:
             system.steps_done, system.history = self.saved["steps_done"], self.saved["history"]
-            for name, weight in system.trainable().items():
-                weight.data.copy_(self.saved["weights"].pop(name))
+            self.take_weights(self.saved.pop("weights"))
             bar.console.print(f"Going on from step {system.steps_done} of {system.steps}")
         self.row = bar.add_task("Training", total=system.steps, completed=system.steps_done)
+
+    def take_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        for name, weight in self.system.trainable().items() if weights else ():
+            weight.data.copy_(weights[name])
+
+    def _judge(self, epoch: int, row: dict[str, float]) -> None:
+        """By the headline metric, and among equals by the loss."""
+        tasks = self.system.validation_metrics
+        headlines = [row[f"validation/{name}/{self.system.tasks[name].settings.metrics[0]}"] for name in tasks]
+        score = [sum(headlines) / len(headlines), -row["validation/loss"]]
+        if not self.system.settings.keeps_best:
+            self.best = {"score": score, "epoch": epoch}
+        elif not self.best or score > self.best["score"]:
+            weights = {name: weight.detach().to("cpu", copy=True) for name, weight in self.system.trainable().items()}
+            self.best = {"score": score, "epoch": epoch, "weights": weights}
 
     def cost(self) -> dict[str, float]:
         return {
@@ -124,11 +105,18 @@ class _Keeper(Callback):
         epoch, last = self.system.steps_done // self.steps_per_epoch, self.system.history[-1]
         losses = [row["train/loss"] for row in self.system.history if "train/loss" in row][-self.steps_per_epoch :]
         line = f"Epoch {epoch} of {self.system.settings.epochs}: training loss {sum(losses) / len(losses):.3f}"
-        scores = [
-            f"{name.split('/', 1)[1]} {value:.3f}" for name, value in last.items() if name.startswith("validation/")
-        ]
-        self.bar.console.print(f"{line}; validation {', '.join(scores)}" if scores else line, soft_wrap=True)
-        if self.system.steps_done < self.system.steps:
+        headlines = (f"{name}/{task.settings.metrics[0]}" for name, task in self.system.tasks.items())
+        scores = [f"{name} {last[key]:.3f}" for name in ("loss", *headlines) if (key := f"validation/{name}") in last]
+        settings = self.system.settings
+        if scores:
+            self._judge(epoch, last)
+            line += f"; validation {', '.join(scores)}"
+        trainer.should_stop = epoch == settings.epochs or epoch - self.best.get("epoch", epoch) == settings.patience
+        if trainer.should_stop and settings.keeps_best:
+            line += f". Keeping epoch {self.best['epoch']}, which scored {self.best['score'][0]:.3f}"
+        if trainer.should_stop or settings.epochs <= MOST_EPOCH_LINES:
+            self.bar.console.print(line, soft_wrap=True)
+        if not trainer.should_stop:
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
@@ -139,6 +127,7 @@ class _Keeper(Callback):
             "optimizer": trainer.optimizers[0].state_dict(),
             "steps_done": self.system.steps_done,
             "history": self.system.history,
+            "best": self.best,
             **self.cost(),
         }
         with atomic(self.path) as draft, draft.open("wb") as file:

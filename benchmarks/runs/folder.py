@@ -20,6 +20,7 @@ from datamodules.hashing import digest
 
 FORMAT = 1
 CONFIG, SAMPLES, RESULTS, STUDY_INDEX = "config.yaml", "samples.jsonl", "results.json", "study.json"
+GALLERY = "gallery.json"
 
 
 def default_folder(settings: RunSettings) -> Path:
@@ -53,6 +54,10 @@ class Results(dict[str, Any]):
     @cached_property
     def settings(self) -> RunSettings:
         return _saved_settings(self.folder)
+
+    def gallery(self, task: str) -> list[dict[str, Any]]:
+        path = self.folder / GALLERY
+        return json.loads(path.read_bytes()).get(task, []) if path.exists() else []
 
     def samples(self) -> Iterator[Sample]:
         path, count = self.folder / SAMPLES, 0
@@ -138,6 +143,9 @@ class RunFolder:
             for sample in samples:
                 file.write(json.dumps(sample) + "\n")
                 yield sample
+
+    def write_gallery(self, questions: dict[str, Any]) -> None:
+        write_json(self.path / GALLERY, questions)
 
     def finish(self, content: dict[str, Any]) -> None:
         write_json(self.path / RESULTS, {"format": FORMAT, **content, **self.inputs})

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.config import Request
+from benchmarks.config import LANGUAGE_MODEL, Request
 from benchmarks.layers import merged, validated
 from datamodules.errors import UserError
 from datamodules.files.cache import atomic
@@ -39,6 +39,8 @@ def _joint_card(folders: Sequence[Path]) -> Card:
     cards = [read_card(folder) for folder in folders]
     joint = Card(base=max((card.base for card in cards), key=lambda base: bool(base.revision)))
     for folder, card in zip(folders, cards, strict=True):
+        if card.training.get("module", LANGUAGE_MODEL) != LANGUAGE_MODEL:
+            raise UserError(f"{folder} was trained by '{card.method}', and is more than a LoRA adapter. Leave it out.")
         if not _same_base(card.base, joint.base):
             raise UserError(
                 f"{folder} was trained on {card.base}, and another adapter on {joint.base}. Merge adapters of one base."

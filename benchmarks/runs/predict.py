@@ -10,10 +10,10 @@ from lightning import Callback, LightningModule, Trainer
 
 from benchmarks.console import progress_bar
 from benchmarks.runs.meter import Meter
-from benchmarks.runs.trainer import trainer_for
 from datamodules.files.cache import write_text
 from datamodules.module import ShopDataModule, Step
 from lit_modules.system import Sample, System
+from lit_modules.trainer import trainer_for
 
 
 class Predictions(Callback):

@@ -1,5 +1,6 @@
 """One run: a method and the floors, on one task or a mix."""
 
+import gc
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -7,24 +8,29 @@ from pathlib import Path
 import torch
 
 from benchmarks.config import FLOORS_ONLY
-from benchmarks.console import note
+from benchmarks.console import note, progress_bar
 from benchmarks.report.terminal import rows_line
-from benchmarks.runs.fit import planned_card, train_once
+from benchmarks.runs.checkpoints import best_of_search, planned_cards, search_points, train_once
 from benchmarks.runs.folder import Results, RunFolder, default_folder
+from benchmarks.runs.gallery import gallery
 from benchmarks.runs.predict import Predictions
 from benchmarks.scoring.extras import ExtraMetric
 from benchmarks.scoring.metrics import Measure
 from benchmarks.scoring.tally import tally
 from benchmarks.settings import RunSettings
-from datamodules.errors import UserError, unknown
+from datamodules.errors import UserError
+from datamodules.item_prompts import FROM_PHOTO
 from datamodules.module import ShopDataModule
 from datamodules.task import named_class
 from lit_modules.adapters.card import Base, Card, read_card, weights_hash
 from lit_modules.baselines.api import ApiModel
-from lit_modules.baselines.floors import FLOORS, Floor
+from lit_modules.baselines.floor_names import floor_class
+from lit_modules.baselines.floors import Floor
+from lit_modules.features.summaries import describe_items, no_photos, wanted_fields
 from lit_modules.hardware import device_of, dtype_of, spare_memory
 from lit_modules.learner import Learner
 from lit_modules.pretrained import Pretrained, locate
+from lit_modules.settings import SystemSettings
 from lit_modules.system import System
 
 VERSIONS = ("aislebench", "torch", "lightning", "transformers", "peft")
@@ -65,15 +71,23 @@ def base_of(settings: RunSettings, wanted: Base | None) -> Pretrained:
 class Run:
     """Creating a run checks everything that can be checked without loading weights, and writes nothing."""
 
-    def __init__(self, settings: RunSettings, out: str | Path | None = None) -> None:
+    def __init__(self, settings: RunSettings, out: str | Path | None = None, check: bool = True) -> None:
         self.settings = settings = settings.model_copy(update={"dtype": dtype_of(settings)})
         spare_memory()
-        self.data = load_data(settings)
-        self.floors = [self._floor(name, task) for task in settings.task for name in settings.tasks[task].floors]
-        self.system: System | None = None
-        if settings.module != FLOORS_ONLY:
-            kind = ApiModel if settings.api else named_class(settings.module)
-            self.system = kind(settings.method, settings, self.data.tasks)
+        self.kind = ApiModel if settings.api else named_class(settings.module)
+        if not (isinstance(self.kind, type) and issubclass(self.kind, System)):
+            raise UserError(f"{settings.module} must be a subclass of lit_modules.system.System.")
+        for name in settings.task:
+            self.kind.check_format(settings.method, name, settings.tasks[name])
+        self.data = load_data(settings, self.kind.learns_from)
+        self.floors = [
+            floor_class(floor, task.settings.format.kind)(floor, settings, {name: task})
+            for name, task in self.data.tasks.items()
+            for floor in task.settings.floors
+        ]
+        self.system = None if settings.module == FLOORS_ONLY else self._new_system(settings)
+        self.step_seconds: dict[str, float] = {}
+        """By task, what its summaries cost."""
         self._check_metrics()
         self.brought = read_card(Path(settings.adapter)) if settings.adapter else None
         wanted = self.brought.base if self.brought else None
@@ -84,12 +98,16 @@ class Run:
             "data_fingerprint": {name: task.fingerprint() for name, task in self.data.tasks.items()},
         }
         self.folder = RunFolder(Path(out) if out else default_folder(settings), settings, inputs)
-        self.folder.check()
+        if check:
+            self.folder.check()
 
-    def _floor(self, name: str, task: str) -> Floor:
-        if name not in FLOORS:
-            raise unknown("floor", name, FLOORS)
-        return FLOORS[name](name, self.settings, {task: self.data.tasks[task]})
+    def _new_system(self, settings: SystemSettings) -> System:
+        system = self.kind(settings.method, settings, self.data.tasks)
+        system.check()
+        for task in self.data.tasks.values():
+            if any(FROM_PHOTO & fields for fields in wanted_fields(task).values()) and not task.catalogue.photos:
+                raise no_photos(task, settings.method)
+        return system
 
     def _check_metrics(self) -> None:
         for task in self.data.tasks.values():
@@ -113,23 +131,52 @@ class Run:
         if self.folder.finished:
             note(f"This run is already finished: {self.folder.path}")
             return Results(self.folder.path)
-        torch.manual_seed(self.settings.seed)  # A baseline's new head is drawn while it loads.
-        for system in filter(None, (self.system, *self.floors)):
-            system.prepare(self.base if system.needs_model else None)
-        if isinstance(self.system, Learner) and self.settings.adapter:
-            self.system.restore(Path(self.settings.adapter))
+        self.load(self.settings.adapter)
         with self.folder.opened():
             if not self.folder.finished:
                 self._predict_and_score(*self._checkpoint())
         return Results(self.folder.path)
 
+    def load(self, checkpoint: str | None) -> None:
+        """Run the feature steps that prompts need, and then load the systems."""
+        with progress_bar() as bar:
+            row = bar.add_task("", visible=False)
+
+            def show(text: str, done: int, total: int) -> None:
+                bar.update(row, description=text, completed=done, total=total, visible=True)
+
+            for name, task in self.data.tasks.items() if self.system else ():
+                self.step_seconds[name] = describe_items(task, self.settings, show)
+        for system in filter(None, (self.system, *self.floors)):
+            self._prepare(system)
+        if isinstance(self.system, Learner) and checkpoint:
+            self.system.restore(Path(checkpoint))
+
+    def _prepare(self, system: System) -> None:
+        torch.manual_seed(self.settings.seed)  # A baseline's new head is drawn while it loads.
+        system.prepare(self.base if system.needs_model else None)
+
     def _checkpoint(self) -> tuple[Card | None, str | None]:
         if self.settings.adapter:
             return self.brought, self.settings.adapter
-        if not (self.settings.trains and isinstance(self.system, Learner) and self.base):
+        if not (self.settings.trains and isinstance(self.system, Learner)):
             return None, None
-        card = train_once(self.system, self.data, planned_card(self.settings, self.data, self.base))
+        if search_points(self.settings):
+            card = best_of_search(self.settings, lambda settings: self._train(self._afresh(settings)))
+            self._afresh(self.settings).restore(card.folder())
+        else:
+            card = self._train(self.system)
         return card, str(card.folder())
+
+    def _afresh(self, settings: SystemSettings) -> Learner:
+        self.system = self._new_system(settings)
+        assert isinstance(self.system, Learner)
+        gc.collect()  # Frees the model before.
+        self._prepare(self.system)
+        return self.system
+
+    def _train(self, system: Learner) -> Card:
+        return train_once(system, self.data, planned_cards(system, self.data, self.base))
 
     def _predict_and_score(self, card: Card | None, checkpoint: str | None) -> None:
         every = {
@@ -149,7 +196,7 @@ class Run:
             floor = isinstance(predictions.system, Floor)
             trained = None if floor else card
             cost = {
-                "fit_seconds": trained.fit_seconds if trained else 0.0,
+                "fit_seconds": (trained.fit_seconds if trained else 0.0) + (0 if floor else self.step_seconds[task]),
                 "predict_seconds": predictions.cost["predict_seconds"],
                 "prompt_tokens": counted.sums["prompt_tokens"],
                 "output_tokens": counted.sums["output_tokens"],
@@ -173,6 +220,8 @@ class Run:
                     "cost": cost,
                 }
             )
+        if questions := {name: gallery(task) for name, task in self.data.tasks.items() if task.has_items}:
+            self.folder.write_gallery(questions)
         self.folder.finish(
             {
                 "results": results,

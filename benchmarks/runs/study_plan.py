@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from benchmarks.config import LANGUAGE_MODEL, Request, names, resolve
-from benchmarks.layers import Layer, merged, nested, validated
+from benchmarks.layers import Layer, built_in, merged, nested, validated
 from benchmarks.runs.folder import RESULTS
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
@@ -20,10 +20,16 @@ from lit_modules.settings import check_merge_method
 
 MOST_CELLS = 10_000
 SPECIALIST = "specialist"
+HYBRID = ("lit_modules.llm.hybrid:HybridModel", "lit_modules.llm.per_candidate:PerCandidate")
 
 
 class Study(Section):
     about: str = ""
+    group: str | None = None
+    """A name under which several studies run together."""
+    each_task: list[str] = []
+    """The tasks that the grids are repeated for. The first takes any folder, and the others are the paper's."""
+    seeds: int = 1
     settings: dict[str, Any] = {}
     """For every cell."""
     grids: Annotated[list[dict[str, Any]], Field(min_length=1)]
@@ -57,21 +63,37 @@ class Cell:
         }
 
 
-def plan(name: str, request: Request, seeds: int) -> list[Cell]:
+def group_of(name: str) -> list[str]:
+    return [each for each, study in built_in()["studies"].items() if study.get("group") == name]
+
+
+def _tasks_of(study: Study, request: Request, wanted: list[str]) -> list[str]:
+    kinds = {name: entry.get("format", {}).get("kind") for name, entry in request.declared("tasks").items()}
+    if wanted:
+        return [task for task in wanted if kinds[task] == kinds.get(study.each_task[0])]
+    official = (request.chosen("data") or request.profile().get("data")) == "official"
+    return study.each_task[1:] if official and study.each_task[1:] else study.each_task[:1]
+
+
+def plan(name: str, request: Request, seeds: int | None) -> list[Cell]:
     """Every run of the study, each once, and each merge after its specialists."""
     declared = request.declared("studies")
     if name not in declared:
-        raise unknown("study", name, [*declared, "all"])
-    if seeds < 1:
-        raise UserError("--seeds must be at least 1.")
+        raise unknown(
+            "study", name, [*declared, *filter(None, (study.get("group") for study in built_in()["studies"].values()))]
+        )
     study = validated(Study, declared[name], f"studies.{name}.")
+    if (seeds := study.seeds if seeds is None else seeds) < 1:
+        raise UserError("--seeds must be at least 1.")
     # --task and --method choose among the cells that name theirs, and fill in for those that do not.
     wanted = {key: names(request.chosen(key)) for key in ("task", "method")}
     for key, section in (("task", "tasks"), ("method", "methods")):
         for stray in set(wanted[key]) - set(request.declared(section)):
             raise unknown(key, stray, request.declared(section))
     points = [point for grid in study.grids for point in _points(grid, seeds)]
-    several_kinds = len({_module(request, point) for point in points}) > 1
+    if study.each_task:
+        points = [{"task": task, **point} for task in _tasks_of(study, request, wanted["task"]) for point in points]
+    several_kinds = len({_takes_causal_model(request, point) for point in points}) > 1
     cells: dict[str, Cell] = {}
     for point in points:
         layer = merged(nested(study.settings), nested(point))
@@ -86,8 +108,14 @@ def plan(name: str, request: Request, seeds: int) -> list[Cell]:
             }
         if wanted["method"] and layer.get("method", wanted["method"][0]) not in wanted["method"]:
             continue
+        if wanted["method"] and "method" not in layer and study.each_task:
+            # Such a cell is the tuned language model's, whichever other cells are chosen too.
+            hybrid = [name for name in wanted["method"] if request.declared("methods")[name]["module"] in HYBRID]
+            if not hybrid:
+                continue
+            layer["method"] = hybrid[0]
         flags = {key: value for key, value in request.flags.items() if not (key in wanted and key in layer)}
-        if several_kinds and _module(request, point) != LANGUAGE_MODEL:
+        if several_kinds and not _takes_causal_model(request, point):
             flags.pop("model", None)
         own = replace(request, flags=flags)
         for repeat in range(seeds):
@@ -111,12 +139,20 @@ def _points(grid: Layer, seeds: int) -> Iterator[Layer]:
         yield dict(zip(grid, values, strict=True))
 
 
-def _module(request: Request, point: Layer) -> str:
-    return request.declared("methods").get(str(point.get("method")), {}).get("module", LANGUAGE_MODEL)
+def _takes_causal_model(request: Request, point: Layer) -> bool:
+    module = request.declared("methods").get(str(point.get("method")), {}).get("module", LANGUAGE_MODEL)
+    return module.startswith("lit_modules.llm.")
+
+
+def _written(value: Any) -> str:
+    return "+".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _cells(request: Request, layer: Layer, point: Layer, repeat: int) -> list[Cell]:
     merge, paper_size = layer.pop("merge", None), layer.pop("paper_train_size", None)
+    named, paper_model = layer.pop("label", None), layer.pop("paper_model", None)
+    if paper_model and request.profile_name == "paper" and not (request.chosen("model") or request.chosen("api")):
+        layer["model"], point = paper_model, {**point, "model": Path(paper_model).name}
     request = replace(request, cell=layer)
     request.check()
     served = request.flags.get("api")
@@ -132,8 +168,9 @@ def _cells(request: Request, layer: Layer, point: Layer, repeat: int) -> list[Ce
     request = replace(request, flags=request.flags | {"seed": first.seed + repeat})
     settings = resolve(request)
 
-    hidden = {"task", "method", "merge", "paper_train_size", *request.flags} - ({"seed"} & point.keys())
-    details = "".join(f" {key}={value}" for key, value in point.items() if key not in hidden)
+    hidden = {"task", "method", "merge", "paper_train_size", "paper_model", *request.flags} - ({"seed"} & point.keys())
+    details = "".join(f" {key}={_written(value)}" for key, value in point.items() if key not in hidden)
+    details = f" {named}" if named else details
     if not merge:
         return [
             Cell(

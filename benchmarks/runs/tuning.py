@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.config import Request, resolve
-from benchmarks.runs.fit import fit, resume_file
+from benchmarks.runs.checkpoints import resume_file
+from benchmarks.runs.fit import fit
 from benchmarks.runs.run import base_of, load_data
 from datamodules.errors import UserError
 from lit_modules.adapters.card import Card
@@ -29,6 +30,8 @@ class Tuning:
                 "schedule": "linear",
                 "optimizer": "adamw",
                 "weight_decay": 0.0,
+                "keep_epoch": "last",
+                "patience": None,
                 "dtype": dtype_of(settings),
             }
         )

@@ -41,6 +41,7 @@ class Pair:
 class Comparison:
     runs: list[Labelled]
     entries: dict[str, list[Entry]]
+    """By task, or by task and kind of question."""
     pairs: list[Pair]
 
     def headlines(self, task: str) -> list[Entry]:
@@ -50,14 +51,14 @@ class Comparison:
 def compare_runs(places: Sequence[Any], against: str = "all") -> Comparison:
     runs = read_runs(places)
     entries = read_entries(runs)
-    return Comparison(runs, entries, [pair for own in entries.values() for pair in _pairs(own, against)])
+    return Comparison(runs, entries, [pair for name, own in entries.items() for pair in _pairs(name, own, against)])
 
 
 def _headlines(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.decoding != "constrained"]
 
 
-def _pairs(entries: list[Entry], against: str) -> list[Pair]:
+def _pairs(table: str, entries: list[Entry], against: str) -> list[Pair]:
     """The tests of one task, which are one family for Holm's correction."""
     systems = [entry for entry in _headlines(entries) if not entry.floor]
     floors = sorted((entry for entry in entries if entry.floor), key=lambda entry: -entry.headline["value"])
@@ -77,5 +78,5 @@ def _pairs(entries: list[Entry], against: str) -> list[Pair]:
         kept = second.headline["value"] / first.headline["value"] if first.headline["value"] else None
         split = has_format and first.label in in_format and second.label in in_format
         substance = in_format[second.label] - in_format[first.label] if split else None
-        pairs.append(Pair(first.task, metric, second.label, first.label, difference, p_value, p_holm, kept, substance))
+        pairs.append(Pair(table, metric, second.label, first.label, difference, p_value, p_holm, kept, substance))
     return pairs

@@ -39,7 +39,7 @@ class Scorer(ABC):
 
 
 class Validity(Scorer):
-    names, formats = ("valid_ratio",), ("label", "tags", "text")
+    names, formats = ("valid_ratio",), ("label", "tags", "text", "choice", "ranking")
 
     def counts(self, sample: Sample) -> list[float]:
         return [sample["valid"], 1]
@@ -158,7 +158,29 @@ class InventedNumbers(Scorer):
         return [not self._numbers(sample["prediction"]) <= self._numbers(given), 1]
 
 
-SCORERS = {name: scorer for scorer in (Validity, LabelF1, SpanF1, Rouge, InventedNumbers) for name in scorer.names}
+class HitRate(Scorer):
+    """Over all questions, so an invalid answer is a miss."""
+
+    names, formats = ("hit_rate",), ("choice",)
+
+    def counts(self, sample: Sample) -> list[float]:
+        return [sample["prediction"] == sample["target"], 1]
+
+
+class TargetRank(Scorer):
+    """With one target, recall is whether it is ranked high enough, and NDCG is its discount there."""
+
+    CUTS = (1, 5, 10, 20)
+    names, formats = tuple(map("{}@{}".format, ["recall"] * 4 + ["ndcg"] * 4, CUTS * 2)), ("ranking",)
+
+    def counts(self, sample: Sample) -> list[float]:
+        rank = sample["prediction"].index(sample["target"]) + 1 if sample["target"] in sample["prediction"] else np.inf
+        found = [rank <= cut for cut in self.CUTS]
+        return [*found, *(hit / np.log2(rank + 1) for hit in found), 1]
+
+
+KINDS = (Validity, LabelF1, SpanF1, Rouge, InventedNumbers, HitRate, TargetRank)
+SCORERS = {name: scorer for scorer in KINDS for name in scorer.names}
 
 
 class Measure:

@@ -14,8 +14,11 @@ from benchmarks.layers import flattened
 from benchmarks.runs.folder import STUDY_INDEX, Results
 from benchmarks.scoring.metrics import Measure
 from benchmarks.scoring.statistics import Estimate, estimates
-from benchmarks.scoring.tally import Key, Tally, key_of, tally
+from benchmarks.scoring.tally import Tally, key_of, tally
+from benchmarks.settings import OPERATIONAL_KEYS
 from datamodules.errors import UserError, first_line
+
+QUESTION_KEYS = {"candidates", "negatives", "split", "seed_items"}
 
 
 class Labelled(NamedTuple):
@@ -100,10 +103,10 @@ def _labelled(runs: list[Results], taken: set[str]) -> list[Labelled]:
             f"{key}={value}" for key, value in own.items() if any(other.get(key, value) != value for other in theirs)
         ]
         labels.append(" ".join([kind, *dict.fromkeys(shown)][:4]))
-    uses = Counter((label, task) for label, run in zip(labels, runs, strict=True) for task in run.settings.task)
+    uses = Counter((label, task) for label, run in zip(labels, runs, strict=True) for task in _questions(run))
     result = []
     for label, run in zip(labels, runs, strict=True):
-        if label in taken or any(uses[label, task] > 1 for task in run.settings.task):
+        if label in taken or any(uses[label, task] > 1 for task in _questions(run)):
             namesakes = sum(other.folder.name == run.folder.name for other in runs)
             label = f"{label} ({run.folder if namesakes > 1 else run.folder.name})"
         result.append(Labelled(label, run))
@@ -111,7 +114,11 @@ def _labelled(runs: list[Results], taken: set[str]) -> list[Labelled]:
 
 
 def _meet(run: Results, other: Results) -> bool:
-    return bool(set(run.settings.task) & set(other.settings.task))
+    return bool(_questions(run) & _questions(other))
+
+
+def _questions(run: Results) -> set[tuple[str, str]]:
+    return {(task, run.settings.tasks[task].model_dump_json(include=QUESTION_KEYS)) for task in run.settings.task}
 
 
 def _kind(run: Results) -> str:
@@ -122,50 +129,59 @@ def _kind(run: Results) -> str:
 
 
 def _traits(run: Results) -> dict[str, Any]:
-    identity = run.settings.identity()
+    identity = run.settings.model_dump(mode="json", exclude=OPERATIONAL_KEYS)
     own = identity.pop("tasks")[run.settings.task[0]]
     traits = {key: value for key, value in flattened(identity | own).items() if not isinstance(value, list)}
     short = {
         key: Path(value).name if key in ("model", "adapter", "data") and value else value
         for key, value in traits.items()
     }
-    return {key: value for key, value in short.items() if len(str(value)) <= 60 and key != "revision"}
+    return {
+        key: value for key, value in short.items() if len(str(value)) <= 60 and key not in ("revision", *QUESTION_KEYS)
+    }
+
+
+def _table_names(runs: Sequence[Labelled]) -> dict[tuple[Path, str], str]:
+    """By run and task. A task whose runs ask different kinds of question gets a table for each kind."""
+    kinds = {
+        (run.folder, task): run.settings.tasks[task].model_dump(include=QUESTION_KEYS)
+        for _, run, _ in runs
+        for task in run.settings.task
+    }
+    names = {}
+    for (folder, task), own in kinds.items():
+        rivals = [theirs for (_, other), theirs in kinds.items() if other == task]
+        differing = [f"{key}={value}" for key, value in own.items() if any(theirs[key] != value for theirs in rivals)]
+        names[folder, task] = " ".join([task, *differing])
+    return names
 
 
 def read_entries(runs: Sequence[Labelled]) -> dict[str, list[Entry]]:
-    """By task, with the floors last. Runs that were tested on different examples are refused."""
-    entries: dict[Key, Entry] = {}
-    firsts: dict[str, tuple[Results, Tally]] = {}
-    floors: set[Key] = set()
+    """By table, with the floors last. Runs that were tested on different examples are refused."""
+    tables: dict[str, dict[tuple[str, str | None], Entry]] = {}
+    names = _table_names(runs)
     for label, run, _ in runs:
-        # Every run repeats the floors, and scoring them once is enough.
-        has_system = not all(result["floor"] for result in run["results"])
-        results = [result for result in run["results"] if not (has_system and key_of(result) in floors)]
-        floors |= {key_of(result) for result in results if result["floor"]}
-        wanted = set(map(key_of, results))
         tasks = {name: task.model_copy(update={"extra_metrics": []}) for name, task in run.settings.tasks.items()}
-        tallies = tally((sample for sample in run.samples() if key_of(sample) in wanted), tasks)
-        for result in results:
-            task, counted = result["task"], tallies[key_of(result)]
-            first_run, first = firsts.setdefault(task, (run, counted))
-            if first.examples != counted.examples:
-                raise UserError(
-                    f"{first_run.folder} and {run.folder} were tested on different examples of {task} "
-                    f"({first.n:,} and {counted.n:,} of them), so they cannot be paired. "
-                    "Run them with the same --data, --limit, locale and split_seed."
-                )
-            if (first.measure.names, first.settings.format) != (
-                counted.measure.names,
-                counted.settings.format,
-            ):
-                raise UserError(
-                    f"{first_run.folder} and {run.folder} differ in the metrics or labels of {task}. Use the same."
-                )
+        tallies = tally(run.samples(), tasks)
+        for result in run["results"]:
+            table, counted = tables.setdefault(names[run.folder, result["task"]], {}), tallies[key_of(result)]
+            if table:
+                _check_paired(next(iter(table.values())), run, counted)
             name = f"{result['system']} (floor)" if result["floor"] else label
-            entry = entries.setdefault((task, name, result["decoding"]), Entry(name))
-            if not (result["floor"] and entry.results):
+            entry = table.setdefault((name, result["decoding"]), Entry(name))
+            if not (result["floor"] and entry.results):  # Every run repeats the floors.
                 entry.runs.append(run)
                 entry.results.append(result)
                 entry.tallies.append(counted)
-    ordered = sorted(entries.values(), key=lambda entry: entry.floor)
-    return {task: [entry for entry in ordered if entry.task == task] for task in firsts}
+    return {name: sorted(table.values(), key=lambda entry: entry.floor) for name, table in tables.items()}
+
+
+def _check_paired(entry: Entry, run: Results, counted: Tally) -> None:
+    first, both = entry.tallies[0], f"{entry.runs[0].folder} and {run.folder}"
+    if first.examples != counted.examples:
+        raise UserError(
+            f"{both} were tested on different examples of {entry.task} ({first.n:,} and {counted.n:,} of them), "
+            "so they cannot be paired. Run them with the same --data, --limit, locale and split_seed."
+        )
+    if (first.measure.names, first.settings.format) != (counted.measure.names, counted.settings.format):
+        raise UserError(f"{both} differ in the metrics or labels of {entry.task}. Use the same.")

@@ -1,13 +1,14 @@
 """A small invented shop, written in the publishers' layouts so that the real readers read it."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 
 from datamodules.files.cache import built_once, cache_folder
 from datamodules.hashing import digest_files
 
+WRITERS = {"text": "layouts:write_shop", "bundles": "baskets:write_bundles", "histories": "baskets:write_histories"}
 
-def demo_shop() -> Path:
-    from datamodules.demo.layouts import write_shop
 
+def demo_shop(part: str = "text") -> Path:
     version = digest_files(Path(__file__).parent.glob("*.py"))
-    return built_once(cache_folder("demo") / version, write_shop)
+    return built_once(cache_folder("demo") / f"{part}-{version}", resolve_name(f"{__name__}.{WRITERS[part]}"))

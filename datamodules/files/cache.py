@@ -12,6 +12,8 @@ from typing import Any
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from datamodules.hashing import digest, digest_file
+
 
 def cache_folder(*parts: str) -> Path:
     folder = Path(os.environ.get("AISLEBENCH_CACHE") or user_cache_path("aislebench"), *parts)
@@ -48,3 +50,26 @@ def built_once(folder: Path, build: Callable[[Path], None]) -> Path:
                 draft.mkdir()
                 build(draft)
     return folder
+
+
+def _entry(kind: str, key: Any) -> Path:
+    name = digest(key)
+    return cache_folder(kind, name[:2]) / name
+
+
+def look_up(kind: str, key: Any) -> Path | None:
+    """The file stored for `key`. Its name holds its checksum, so a damaged one counts as missing."""
+    entry = _entry(kind, key)
+    return next((path for path in entry.glob("[!.]*") if path.name == digest_file(path)), None)
+
+
+def store(kind: str, key: Any, write: Callable[[Path], object]) -> Path:
+    entry = _entry(kind, key)
+    with atomic(new := entry / f".{uuid.uuid4().hex}") as draft:
+        write(draft)
+    return new.replace(entry / digest_file(new))
+
+
+def cached(kind: str, key: Any, write: Callable[[Path], object]) -> Path:
+    with FileLock(f"{_entry(kind, key)}.lock"):
+        return look_up(kind, key) or store(kind, key, write)

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from datamodules.examples import Fields
-from datamodules.files.cache import atomic, cache_folder
-from datamodules.hashing import digest, digest_files
+from datamodules.files.derived import derived_table
+from datamodules.hashing import digest
 from datamodules.sources.base import Row
 from datamodules.sources.shopping_queries import ShoppingQueries, fields_of
 
@@ -33,14 +32,7 @@ def _support(fields: Fields) -> float:
 class Descriptions(ShoppingQueries):
     def index(self) -> pd.DataFrame:
         """Cached, since filtering the official catalogue means cleaning half a million descriptions."""
-        files = [path.stat() for path in (self.examples_path, self.products_path)]
-        versions = [(file.st_dev, file.st_ino, file.st_size, file.st_ctime_ns, file.st_mtime_ns) for file in files]
-        code = digest_files(Path(__file__).parent.glob("*.py"))
-        cached = cache_folder("indexes") / f"{digest([versions, self.settings.locale, code])}.parquet"
-        if not cached.exists():
-            with atomic(cached) as draft:
-                self._filtered().to_parquet(draft)
-        return pd.read_parquet(cached)
+        return derived_table([self.examples_path, self.products_path], self.settings.locale, self._filtered)
 
     def _filtered(self) -> pd.DataFrame:
         judged = self.judgements()

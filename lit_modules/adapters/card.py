@@ -12,10 +12,12 @@ from datamodules.hashing import digest, digest_files
 
 FORMAT = 1
 FILE = "card.json"
-PROMPT_KEYS = {"prompt", "format", "text_tokens", "max_new_tokens"}
+PROMPT_KEYS = {"prompt", "format", "text_tokens", "field_tokens", "history", "max_new_tokens"}
 """The task settings that shape what a model is shown in training."""
 LOADING_KEYS = ("load_in_8bit", "max_length")
 """The training settings that a checkpoint also brings to evaluation."""
+FEATURE_KEYS = ("stages", "fusion", "features", "bundler", "summaries", "split_photos")
+"""So it does with these, if it is about items."""
 
 
 class Base(BaseModel):
@@ -37,7 +39,7 @@ class Card(BaseModel):
     training: dict[str, Any] = {}
     features: list[str] = []
     parents: list[str] = []
-    """The hashes of the weights that were merged."""
+    """The hashes of the weights that were merged, or the name of the stage before."""
     merge: dict[str, Any] | None = None
     mixing: dict[str, list[float]] = {}
     """For a `tuned` merge: by layer, each parent's fitted weight."""
@@ -46,6 +48,8 @@ class Card(BaseModel):
     merge_seconds: float = 0.0
     peak_memory_mb: float = 0.0
     history: list[dict[str, float]] = []
+    validation_score: float | None = None
+    """The headline metric of the epoch that was kept, as a mean over the tasks."""
 
     def folder(self) -> Path:
         """Named after everything that determines the weights, and nothing else."""

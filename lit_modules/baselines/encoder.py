@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.formats.tags import OUTSIDE, Tags
 from datamodules.task import Task
@@ -21,9 +20,7 @@ class Classifier(FineTuned):
     formats = ("label", "tags")
 
     def prepare(self, pretrained: Pretrained) -> None:
-        if len(self.tasks) > 1:
-            raise UserError(f"'{self.name}' has one head, so it learns one task. Run it once for each task.")
-        (self.task,) = self.tasks.values()
+        self.task = self.only_task()
         self.tags_words = isinstance(self.task.format, Tags)
         self.classes = getattr(self.task.format, "tags", self.task.format.labels)
         self.load(

@@ -30,8 +30,11 @@ class Floor(System):
             raise UserError(f"The floor '{self.name}' needs the field '{name}'. Remove it from `floors`.")
         return example.fields[name]
 
+    def judged(self, task: Task, example: Example) -> Answer:
+        return Answer(example, self.guess(example))
+
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
-        return [Answer(example, self.guess(example)) for example in examples]
+        return [self.judged(task, example) for example in examples]
 
 
 class Majority(Floor):
@@ -83,12 +86,3 @@ class CopyBullets(Floor):
 
     def guess(self, example: Example) -> str:
         return " ".join(self.field(example, "bullets"))
-
-
-FLOORS: dict[str, type[Floor]] = {
-    "majority": Majority,
-    "random": RandomLabel,
-    "frequent-tag": FrequentTag,
-    "lead": Lead,
-    "copy-bullets": CopyBullets,
-}

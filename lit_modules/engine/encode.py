@@ -1,15 +1,15 @@
 """Prompts and answers as token ids, the same in training and in evaluation."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
-from functools import cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from datamodules.errors import UserError
-from datamodules.prompts import Prompt, cut
+from datamodules.prompts import MARK, Prompt, Slot, cut
 from lit_modules.engine.grammar import trie_of
 from lit_modules.engine.tree import Tokens
 
@@ -27,6 +27,7 @@ class Encoded(NamedTuple):
     text: str
     tokens: Tokens
     was_cut: bool
+    prompt: Prompt
 
 
 def text_tokenizer(tokenizer: Any) -> Tokenizer:
@@ -46,16 +47,18 @@ def token_ends(tokenizer: Tokenizer, budget: int, text: str) -> list[int]:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, max_length: int, end_tokens: Sequence[int] = ()) -> None:
-        self.tokenizer, self.max_length = tokenizer, max_length
+    def __init__(self, tokenizer: Any, max_length: int, end_tokens: Sequence[int] = (), processor: Any = None) -> None:
+        """An image-text model's `processor` holds its chat template."""
+        self.tokenizer, self.max_length, self._processor = tokenizer, max_length, processor
+        self.slot_tokens: Callable[[Slot], Tokens] | None = None
         self._tokenizer = text_tokenizer(tokenizer)
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {number: token.content for number, token in added.items() if token.special}
         self._special_name = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
-        self.is_chat = bool(tokenizer.chat_template)
+        self.is_chat = bool((processor or tokenizer).chat_template)
         self._frames = cache(self._frame)
-        self.pieces = cache(self.answers)
-        self.trie = cache(lambda pieces, first: trie_of(pieces, self.pieces(pieces, first)))
+        self.pieces = lru_cache(8192)(self.answers)
+        self.trie = lru_cache(2048)(lambda pieces, first: trie_of(pieces, self.pieces(pieces, first)))
         self._breaks_line = cache(lambda token: "\n" in self._tokenizer.decode([token]))
 
         self._anchor = self._ids([ANCHOR])[0]
@@ -68,7 +71,7 @@ class Encoder:
             self.lead = gap if gap.isspace() else ""
             closing = self._ids([answered[2]], literal=False)[0]
             self.end = next((token for token in closing if token in self._special), self.end)
-        else:
+        if not self.is_chat or (processor and not self._render(1).startswith(tokenizer.bos_token or "")):
             self._start = [token for token in tokenizer.encode("a")[:1] if token in self._special]
         if self.end is None:
             raise UserError("The model's tokenizer has no end token. Set eos_token in tokenizer_config.json.")
@@ -77,15 +80,25 @@ class Encoder:
         self.closers = sorted({*self.ends, *line_breaks})
         """Tokens that show an option to be complete."""
 
-    def _ids(self, texts: list[str], literal: bool = True) -> list[Tokens]:
-        self._tokenizer.encode_special_tokens = literal
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        self._tokenizer.encode_special_tokens = True
+    @cached_property
+    def _marking(self) -> Tokenizer:
+        """Knows a slot's mark as one token. Prompts without slots may hold that character as text."""
+        tokenizer = text_tokenizer(self.tokenizer)
+        tokenizer.add_tokens([AddedToken(MARK, normalized=False)])
+        return tokenizer
+
+    def _ids(self, texts: list[str], literal: bool = True, marked: bool = False) -> list[Tokens]:
+        tokenizer = self._marking if marked else self._tokenizer
+        tokenizer.encode_special_tokens = literal
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        tokenizer.encode_special_tokens = True
         return [encoding.ids for encoding in encodings]
 
     def _render(self, turns: int) -> str:
+        content = [{"type": "text", "text": SLOT}] if self._processor else SLOT
         return self.tokenizer.apply_chat_template(
-            [{"role": ("user", "assistant")[turn % 2], "content": SLOT} for turn in range(turns)],
+            [{"role": ("user", "assistant")[turn % 2], "content": content} for turn in range(turns)],
+            chat_template=self._processor.chat_template if self._processor else None,
             tokenize=False,
             add_generation_prompt=turns % 2 == 1,
             enable_thinking=False,
@@ -97,52 +110,70 @@ class Encoder:
         """The template's own text, before, between and after the turns."""
         return self._render(turns).split(SLOT) if self.is_chat else ["", ""]
 
-    def _whole(self, prompts: Sequence[Prompt]) -> list[tuple[str, Tokens]]:
-        turns = [
-            [turn["content"] for turn in prompt.messages()] if self.is_chat else [prompt.plain_text()]
-            for prompt in prompts
-        ]
-        spans = [
-            [text for pair in zip(self._frames(len(own)), [*own, ""], strict=True) for text in pair] for own in turns
-        ]
-        texts = ["".join(own) for own in spans]
-        rows = self._ids(texts, literal=not self.is_chat)
-        for number, own in enumerate(turns):
-            if self.is_chat and any(map(self._special_name.search, own)):
-                rows[number] = self._with_literal_turns(spans[number])
-        start = "".join(self._special[token] for token in self._start)
-        return [(start + text, self._start + row) for text, row in zip(texts, rows, strict=True)]
+    def _spans(self, prompt: Prompt) -> list[str]:
+        """The template's text and the turns' text, by turns."""
+        turns = [turn["content"] for turn in prompt.messages()] if self.is_chat else [prompt.plain_text()]
+        return [text for pair in zip(self._frames(len(turns)), [*turns, ""], strict=True) for text in pair]
 
-    def _with_literal_turns(self, spans: list[str]) -> Tokens:
+    def text(self, prompt: Prompt) -> str:
+        return "".join([*(self._special[token] for token in self._start), *self._spans(prompt)])
+
+    def defused(self, text: str) -> str:
+        """With a space inside each name of a special token."""
+        return self._special_name.sub(lambda name: f"{name[0][0]} {name[0][1:]}", text)
+
+    def tokens(self, prompts: Sequence[Prompt]) -> list[Tokens]:
+        spans, slots = list(map(self._spans, prompts)), [prompt.slots() for prompt in prompts]
+        rows = self._ids(["".join(own) for own in spans], not self.is_chat, any(slots))
+        for number, own in enumerate(spans):
+            if self.is_chat and any(map(self._special_name.search, own[1::2])):
+                rows[number] = self._with_literal_turns(own, any(slots))
+        return [self._start + self._with_slots(row, own) for row, own in zip(rows, slots, strict=True)]
+
+    def _with_slots(self, row: Tokens, slots: list[Slot]) -> Tokens:
+        if not slots:
+            return row
+        assert self.slot_tokens
+        mark, waiting = self._marking.token_to_id(MARK), iter(slots)
+        return [own for token in row for own in (self.slot_tokens(next(waiting)) if token == mark else (token,))]
+
+    def _with_literal_turns(self, spans: list[str], marked: bool) -> Tokens:
         """Only the template, whose spans come first and then every other time, may give special tokens."""
         tokens: Tokens = []
         text = ""
         for number, span in enumerate(spans):
             place = 0
             for match in self._special_name.finditer(span) if number % 2 == 0 else ():
-                tokens += self._ids([text + span[place : match.start()]])[0]
+                tokens += self._ids([text + span[place : match.start()]], marked=marked)[0]
                 tokens += self._ids([match[0]], literal=False)[0]
                 text, place = "", match.end()
             text += span[place:]
-        return tokens + self._ids([text])[0]
+        return tokens + self._ids([text], marked=marked)[0]
 
-    def prompts(self, prompts: Sequence[Prompt], limits: Sequence[int], text_tokens: int | None) -> list[Encoded]:
+    def prompts(
+        self, prompts: Sequence[Prompt], limits: Sequence[int], text_tokens: int | None, field_tokens: int | None = None
+    ) -> list[Encoded]:
         """Cut product text until each prompt leaves room for an answer of its limit."""
         budgets = dict.fromkeys(range(len(prompts)), min(text_tokens or self.max_length, self.max_length))
         result = {}
         ends = cache(partial(token_ends, self._tokenizer, self.max_length))
         while budgets:
-            short = {n: prompts[n].shortened(partial(cut, budget=budgets[n], token_ends=ends)) for n in budgets}
-            for (number, prompt), (text, tokens) in zip(short.items(), self._whole(list(short.values())), strict=True):
+            short = {
+                n: prompts[n].shortened(partial(cut, budget=budgets[n], token_ends=ends, each=field_tokens))
+                for n in budgets
+            }
+            for (number, prompt), tokens in zip(short.items(), self.tokens(list(short.values())), strict=True):
                 excess = len(tokens) + limits[number] - self.max_length
                 if excess <= 0:
-                    result[number] = Encoded(text, tokens, prompt != prompts[number])
+                    result[number] = Encoded(
+                        prompt.with_slots(self.text(prompt)), tokens, prompt != prompts[number], prompt
+                    )
                     del budgets[number]
                 elif budgets[number] == 0:
                     raise UserError(
                         f"Even without product text, a prompt takes {len(tokens)} tokens and its answer up to "
                         f"{limits[number]}, but the length limit is {self.max_length}. "
-                        "Raise max_length, or lower shots or max_new_tokens."
+                        "Raise max_length, or lower shots, candidates or max_new_tokens."
                     )
                 else:
                     sizes = [

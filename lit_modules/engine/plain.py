@@ -1,6 +1,6 @@
 """The same answers from plain batches, for models to which a tree mask does not apply."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -29,7 +29,11 @@ def generate(runner: Runner, writers: Sequence[Writer], closers: Tokens) -> Iter
             batch = alike[start : start + ROWS]
             for writer in batch:
                 _score(runner, writer, closers)
-            _write(runner, batch)
+            rows = [writer.prompt + writer.tokens for writer in batch]
+            width = max(map(len, rows))
+            inputs = runner.inputs([[0] * (width - len(row)) + row for row in rows])
+            mask = runner.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+            write(runner, batch, {**inputs, "attention_mask": mask}, [len(writer.tokens) for writer in batch])
             yield from batch
 
 
@@ -46,11 +50,9 @@ def _score(runner: Runner, writer: Writer, closers: Tokens) -> None:
             writer.scores[number] = score
 
 
-def _write(runner: Runner, writers: Sequence[Writer]) -> None:
-    """Let `generate` run the model while the writers choose the tokens."""
-    starts = [len(writer.tokens) for writer in writers]
-    rows = [writer.prompt + writer.tokens for writer in writers]
-    width = max(map(len, rows))
+def write(runner: Runner, writers: Sequence[Writer], inputs: Mapping[str, Tensor], starts: list[int]) -> None:
+    """Let `generate` run the model while the writers choose the tokens. `inputs` holds `starts` of their tokens."""
+    width = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
         best, chosen = logits.argmax(-1).tolist(), torch.full_like(logits, -torch.inf)
@@ -68,9 +70,8 @@ def _write(runner: Runner, writers: Sequence[Writer]) -> None:
     runner.model.generation_config = GenerationConfig()  # The model's own may sample or penalise repeats.
     with runner.precision():
         runner.model.generate(
-            input_ids=runner.tensor([[0] * (width - len(row)) + row for row in rows]),
-            attention_mask=runner.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows]),
-            max_new_tokens=max(writer.limit - len(writer.tokens) for writer in writers),
+            **inputs,
+            max_new_tokens=max(writer.limit - start for writer, start in zip(writers, starts, strict=True)),
             logits_processor=[choose],
             stopping_criteria=[finished],
             pad_token_id=0,

@@ -18,6 +18,8 @@ class Runner:
     def __init__(self, model: Any, settings: EngineSettings) -> None:
         self.model, self.settings = model, settings
         self.precision: Callable[[], AbstractContextManager] = nullcontext
+        self.embed: Callable[[Tensor], Tensor] | None = None
+        """Gives the embeddings of virtual tokens. The token -1 is its 0, -2 its 1, and so on."""
         self.token_bytes = 0
         """The size of one token's keys and values, if the model takes trees."""
         self._stock_attention = model.config._attn_implementation
@@ -32,11 +34,22 @@ class Runner:
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.model.device)
 
+    def inputs(self, rows: Any) -> dict[str, Tensor]:
+        ids = np.asarray(rows)
+        if not (virtual := ids < 0).any():
+            return {"input_ids": self.tensor(ids)}
+        assert self.embed
+        codes, places = np.unique(-1 - ids[virtual], return_inverse=True)
+        embeddings = self.model.get_input_embeddings()(self.tensor(np.maximum(ids, 0)))
+        own = self.embed(self.tensor(codes)).to(embeddings.dtype).index_select(0, self.tensor(places))
+        return {"inputs_embeds": embeddings.index_put(tuple(map(self.tensor, virtual.nonzero())), own)}
+
     def logits(self, layout: TreeLayout | RowLayout, wanted: np.ndarray) -> Tensor:
         self.use_attention(ours=True)
+        inputs = self.inputs(layout.tokens[None])
         with self.precision():
             return self.model(
-                input_ids=self.tensor(layout.tokens)[None],
+                **inputs,
                 position_ids=self.tensor(layout.positions)[None],
                 logits_to_keep=self.tensor(wanted),
                 use_cache=False,
@@ -64,9 +77,10 @@ class Runner:
         self.use_attention(ours=False)
         longest = max(map(len, sequences))
         # A causal model never looks at padding on the right.
-        padded = self.tensor([sequence + [0] * (longest - len(sequence)) for sequence in sequences])
+        padded = np.array([sequence + [0] * (longest - len(sequence)) for sequence in sequences])
+        inputs = self.inputs(padded)
         with self.precision():
-            logits = self.model(input_ids=padded, attention_mask=torch.ones_like(padded), use_cache=False).logits
+            logits = self.model(**inputs, attention_mask=self.tensor(np.ones_like(padded)), use_cache=False).logits
         ends = map(len, sequences)
         return torch.cat([row[end - count : end] for row, end, count in zip(logits, ends, counts, strict=True)])
 

@@ -1,18 +1,20 @@
 """A causal model and its adapter, on the device and in the precision where they stay."""
 
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from datamodules.errors import UserError, first_line
 from lit_modules.adapters.factors import read_adapter
 from lit_modules.engine.encode import Encoder
 from lit_modules.engine.runner import Runner
 from lit_modules.hardware import device_of, dtype_of, mixed_precision
+from lit_modules.llm.linear import fuse_adapter, prepack
+from lit_modules.llm.vision import Vision
 from lit_modules.pretrained import Pretrained
 from lit_modules.quantization import bitsandbytes
 from lit_modules.settings import SystemSettings
@@ -22,12 +24,16 @@ class Backbone:
     """Not a torch module, so that no Trainer moves it, casts it or writes it into a checkpoint."""
 
     def __init__(self, pretrained: Pretrained, settings: SystemSettings) -> None:
-        self.settings = settings
-        tokenizer = pretrained.tokenizer()
+        self.settings, self.name = settings, pretrained.name
+        tokenizer, kind, self._processor = pretrained.tokenizer(), AutoModelForCausalLM, None
+        if hasattr(pretrained.load(AutoConfig), "vision_config"):
+            from transformers import AutoModelForImageTextToText, AutoProcessor
+
+            kind, self._processor = AutoModelForImageTextToText, pretrained.load(AutoProcessor)
         if settings.load_in_8bit:
             bitsandbytes()
         self.model, report = pretrained.load(
-            AutoModelForCausalLM,
+            kind,
             dtype=getattr(torch, dtype_of(settings)),
             device_map={"": device_of(settings)},
             output_loading_info=True,
@@ -44,9 +50,21 @@ class Backbone:
             tokenizer,
             min(settings.max_length, getattr(config, "max_position_embeddings", None) or settings.max_length),
             ends if isinstance(ends, list) else [ends],
+            self._processor,
         )
         self.runner = Runner(self.model, settings.engine)
         self.adapted: Any = None
+
+    @cached_property
+    def vision(self) -> Vision:
+        if not (self._processor and self.encoder.is_chat):
+            raise UserError(
+                f"'{self.name}' cannot see photos. Pass an image-text model with a chat template to --model, "
+                "or to summaries.model if it is only to summarise them."
+            )
+        vision = Vision(self._processor, self.runner, self.encoder, self.settings.split_photos)
+        self.encoder.slot_tokens, self.runner.embed = vision.tokens, vision.embed
+        return vision
 
     def new_adapter(self) -> None:
         from peft import LoraConfig
@@ -87,12 +105,21 @@ class Backbone:
         for module in self.model.modules():
             if hasattr(module, "cast_input_dtype_enabled"):
                 module.cast_input_dtype_enabled = False  # Autocast would only cast it back.
+        fuse_adapter(self.model)
+        self.save_memory()
+        self.model.eval()
+
+    def save_memory(self) -> None:
         if self.settings.gradient_checkpointing:
             self.model.activation_checkpointing_enable()
-        self.model.eval()
 
     def fold(self) -> None:
         """Add the adapter into the weights, where it costs no time. 8-bit weights are too coarse to hold it."""
         if self.adapted is not None and not getattr(self.model, "is_quantized", False):
             self.adapted.merge_and_unload()
             self.adapted, self.runner.precision = None, nullcontext
+
+    def for_prediction(self) -> None:
+        self.fold()
+        if self.adapted is None and self.runner.reach:  # Other models may read a layer's weight directly.
+            prepack(self.model)

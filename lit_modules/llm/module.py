@@ -1,4 +1,4 @@
-"""The LightningModule behind `lora`, `zero-shot` and `few-shot`."""
+"""The LightningModule behind `lora`, `zero-shot`, `few-shot` and the reranking strategies."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -8,20 +8,35 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from datamodules.examples import Example
+from datamodules.item_prompts import Dress
+from datamodules.prompts import Prompt
 from datamodules.task import Task
+from lit_modules.engine import plain
 from lit_modules.engine.encode import Encoded
 from lit_modules.engine.generate import generate
 from lit_modules.engine.grammar import Cursor, Trie
 from lit_modules.engine.score import answer_losses
 from lit_modules.engine.tree import Tokens
 from lit_modules.engine.writer import Writer
+from lit_modules.features.summaries import wanted_fields
 from lit_modules.learner import Learner, token_weights
 from lit_modules.llm.backbone import Backbone
 from lit_modules.pretrained import Pretrained
 from lit_modules.system import Answer
 
+PHOTO_PROMPTS = 24
+"""At most so many prompts have their photos' embeddings in memory at once."""
+
 
 class LanguageModel(Learner):
+    dress: Dress | None = None
+
+    def check(self) -> None:
+        super().check()
+        for task in self.tasks.values():
+            if self.settings.learns and any("photo" in fields for fields in wanted_fields(task).values()):
+                raise UserError(f"'{self.name}' cannot learn from {{photo}}. Use {{summary}} in the prompt instead.")
+
     def prepare(self, pretrained: Pretrained) -> None:
         self.backbone = Backbone(pretrained, self.settings)
         self.encoder, self.runner = self.backbone.encoder, self.backbone.runner
@@ -42,7 +57,7 @@ class LanguageModel(Learner):
         return super().train(mode)
 
     def on_predict_start(self) -> None:
-        self.backbone.fold()
+        self.backbone.for_prediction()
 
     def limit(self, task: Task, example: Example) -> int:
         """The most tokens that an answer may take. The longest legal answer always fits."""
@@ -51,8 +66,37 @@ class LanguageModel(Learner):
 
     def encode(self, task: Task, examples: Sequence[Example]) -> tuple[list[Encoded], list[int]]:
         limits = [self.limit(task, example) for example in examples]
-        prompts = [task.prompt(example) for example in examples]
-        return self.encoder.prompts(prompts, limits, task.settings.text_tokens), limits
+        return self.encoded(task, [task.prompt(example, self.dress) for example in examples], limits), limits
+
+    def encoded(self, task: Task | None, prompts: Sequence[Prompt], limits: Sequence[int]) -> list[Encoded]:
+        budgets = (task.settings.text_tokens, task.settings.field_tokens) if task else (None, None)
+        if not any(map(_has_photos, prompts)):
+            return self.encoder.prompts(prompts, limits, *budgets)
+        self.backbone.vision.clear()
+        fitted = list(map(self.backbone.vision.fitted, prompts, limits))
+        return [
+            own._replace(was_cut=own.was_cut or short != whole)
+            for own, short, whole in zip(self.encoder.prompts(fitted, limits, *budgets), fitted, prompts, strict=True)
+        ]
+
+    def _write(self, writers: dict[Writer, Encoded]) -> Iterator[Writer]:
+        apart = [own for own, prompt in writers.items() if _has_photos(prompt.prompt) and not self.backbone.vision.flat]
+        for writer in apart:
+            if not writer.done:
+                plain.write(self.runner, [writer], self.backbone.vision.whole_inputs(writers[writer].prompt), [0])
+            yield writer
+        yield from generate(self.runner, [own for own in writers if own not in apart], self.encoder.closers)
+
+    def reply(self, prompts: Sequence[Prompt], limit: int, task: Task | None = None) -> list[str]:
+        """Free text, whatever the task's format."""
+        encoded = self.encoded(task, prompts, [limit] * len(prompts))
+        writers = {Writer(prompt.tokens, limit, self.encoder.is_over): prompt for prompt in encoded}
+        list(self._write(writers))
+        return [self.encoder.output(writer.tokens).strip() for writer in writers]
+
+    def asked_about(self, example: Example, item: str) -> tuple[Example, str]:
+        """The question that led to choosing `item`, and the model's own words for that choice."""
+        return example, self.tasks[example.task].format.render(example.fields, item)
 
     def supervised(self, examples: Sequence[Example]) -> tuple[list[Tokens], list[Tokens]]:
         """Prompts and answers. An answer past the limit loses its end token, so it teaches no early stop."""
@@ -79,19 +123,26 @@ class LanguageModel(Learner):
         return Writer(prompt, limit, self.encoder.is_over, options, cursor)
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
+        pictured = any("photo" in fields for fields in wanted_fields(task).values())
+        size = PHOTO_PROMPTS if pictured else len(examples)
+        parts = [self._answers(task, examples[start : start + size]) for start in range(0, len(examples), size)]
+        return [answer for decoding in zip(*parts, strict=True) for answers in decoding for answer in answers]
+
+    def _answers(self, task: Task, examples: Sequence[Example]) -> tuple[list[Answer], list[Answer]]:
         prompts, limits = self.encode(task, examples)
         writers = [
             self._writer(task, example, prompt.tokens, limit)
             for example, prompt, limit in zip(examples, prompts, limits, strict=True)
         ]
-        for _ in generate(self.runner, writers, self.encoder.closers):
+        prompt_of = dict(zip(writers, prompts, strict=True))
+        for _ in self._write(prompt_of):
             self.on_progress(1)
         twins = {writer: writer.held_to_format() for writer in writers if writer.cursor}
-        list(generate(self.runner, list(twins.values()), self.encoder.closers))
+        list(self._write({twin: prompt_of[writer] for writer, twin in twins.items()}))
 
         free, constrained = [], []
         for example, prompt, writer in zip(examples, prompts, writers, strict=True):
-            scores = dict(zip(task.format.options(example.fields), writer.scores, strict=True))
+            scores = dict(zip(task.format.options(example.fields), writer.scores, strict=False))
             shared: dict[str, Any] = {
                 "prompt": prompt.text,
                 "prompt_tokens": len(prompt.tokens),
@@ -108,4 +159,8 @@ class LanguageModel(Learner):
             else:
                 continue
             constrained.append(Answer.parsed(task, example, output, "constrained", output_tokens=size + 1, **shared))
-        return free + constrained
+        return free, constrained
+
+
+def _has_photos(prompt: Prompt) -> bool:
+    return any(slot.kind == "photo" for slot in prompt.slots())

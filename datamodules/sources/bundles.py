@@ -1,0 +1,109 @@
+"""Bundle completion: given some of a bundle's items, find another."""
+
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from datamodules.bundle_splits import cold_split, random_split
+from datamodules.catalogue import Catalogue, incidence, incidence_of
+from datamodules.errors import UserError
+from datamodules.files.id_lines import read_id_lines
+from datamodules.files.media import MediaFiles
+from datamodules.hashing import draw
+from datamodules.sources import bundle_files
+from datamodules.sources.bundle_files import Bundle, Items
+from datamodules.sources.questions import WHOLE, Questions
+
+
+class Bundles(Questions):
+    demo_part = "bundles"
+
+    def download(self) -> Path:
+        if not self.settings.dataset:
+            raise UserError("This task has no official data. Pass a folder to --data, or use --task pog or spotify.")
+        return bundle_files.download(self.settings.dataset)
+
+    def stored(self) -> tuple[Items, dict[str, Bundle]]:
+        self.items_file = self.folder / bundle_files.ITEMS
+        items = bundle_files.read_items(self.folder)
+        return items, bundle_files.read_bundles(self.folder, len(items.ids))
+
+    def index(self) -> pd.DataFrame:
+        items, self._every = self.stored()
+        count, folder = len(items.ids), self.folder
+        self._bundles = self._split({name: own for name, own in self._every.items() if len(own.items) > 1}, count)
+        train = {name: bundle.items for name, bundle in self._bundles.items() if bundle.split == "train"}
+        self.catalogue = Catalogue(
+            items.ids,
+            items.titles,
+            MediaFiles(items.ids, items.photos, folder, self.settings.photos),
+            MediaFiles(items.ids, items.sounds, folder),
+            incidence_of(list(train.values()), count),
+            list(train),
+            histories=False,
+            counts={"bundles left out": len(self._every) - len(self._bundles)},
+        )
+        if self.path.is_dir():
+            self._add_extras(folder, count)
+        rows = [
+            (f"{name}/{items.ids[target]}", name, bundle.split, name, target)
+            for name, bundle in self._bundles.items()
+            for target in bundle.items[bundle.given :].tolist()
+        ]
+        rows += [(name, name, WHOLE, name, -1) for name in train]
+        return pd.DataFrame(rows, columns=["id", "group", "split", "basket", "target"]).assign(item=None)
+
+    def _add_extras(self, folder: Path, count: int) -> None:
+        catalogue, users = self.catalogue, folder / bundle_files.USERS
+        catalogue.tensors = {
+            kind: folder / name for kind, name in bundle_files.TENSORS.items() if (folder / name).exists()
+        }
+        if users.exists():
+            catalogue.users_file = users
+            catalogue.users = cache(lambda: incidence(*read_id_lines(users, count)[1:], count))
+
+    def _split(self, bundles: dict[str, Bundle], count: int) -> dict[str, Bundle]:
+        sets, splits = {name: bundle.items for name, bundle in bundles.items()}, {own.split for own in bundles.values()}
+        if self.settings.split == "cold":
+            split_of = cold_split(sets, count, self.split_seed)
+        elif self.settings.split == "random" or splits == {None}:
+            split_of = random_split(sets, self.split_seed)
+        else:
+            split_of = {name: str(bundle.split) for name, bundle in bundles.items()}
+            if "validation" not in splits:
+                spare = random_split({name: sets[name] for name in sets if split_of[name] == "train"}, self.split_seed)
+                split_of |= {name: split for name, split in spare.items() if split == "validation"}
+        return {name: self._asked(name, bundles[name], split_of[name]) for name in sorted(split_of)}
+
+    def _asked(self, name: str, bundle: Bundle, split: str) -> Bundle:
+        """Where the publisher has not said which items are given, a random half is."""
+        if bundle.given and self.settings.split == "published":
+            return bundle
+        items = np.random.default_rng(draw(name, self.split_seed)).permutation(np.sort(bundle.items))
+        return Bundle(split, items, len(items) // 2)
+
+    def given(self, basket: str, split: str, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        bundle = self._bundles[basket]
+        return random.permutation(np.sort(bundle.items[: bundle.given]))[: self.settings.seed_items], bundle.items
+
+    @cached_property
+    def _held_out_items(self) -> np.ndarray:
+        return np.unique(np.concatenate([own.items for own in self._bundles.values() if own.split != "train"]))
+
+    def pool(self, training: bool) -> np.ndarray:
+        """A cold split keeps negatives apart too. Else being new would give the answer away."""
+        if self.settings.split != "cold":
+            return super().pool(training)
+        return np.flatnonzero(self.catalogue.popularity) if training else self._held_out_items
+
+    def statistics(self) -> dict[str, float]:
+        items, pairs = len(self.catalogue.ids), sum(len(bundle.items) for bundle in self._every.values())
+        graph = self.catalogue.users() if self.catalogue.users else None
+        users, clicks = (0, 0) if graph is None else (graph.shape[0], graph.nnz)
+        return {
+            **{"#U": users, "#I": items, "#B": len(self._every), "#B-I": pairs, "#U-I": clicks},
+            **{"#Avg.I/B": pairs / len(self._every), "#Avg.B/I": pairs / items},
+            **{"#Avg.I/U": clicks / max(1, users), "#Avg.U/I": clicks / items},
+        }

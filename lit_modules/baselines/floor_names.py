@@ -1,0 +1,21 @@
+"""The floors by name. One name may stand for a floor of each kind of answer."""
+
+from datamodules.errors import unknown
+from lit_modules.baselines import floors, item_floors
+
+FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
+    "majority": (floors.Majority,),
+    "random": (floors.RandomLabel, item_floors.RandomItem),
+    "frequent-tag": (floors.FrequentTag,),
+    "lead": (floors.Lead,),
+    "copy-bullets": (floors.CopyBullets,),
+    "popularity": (item_floors.Popularity,),
+    "co-occurrence": (item_floors.CoOccurrence,),
+    "tf-idf": (item_floors.TfIdf,),
+}
+
+
+def floor_class(name: str, kind: str) -> type[floors.Floor]:
+    if name not in FLOORS:
+        raise unknown("floor", name, FLOORS)
+    return next((floor for floor in FLOORS[name] if kind in floor.formats), FLOORS[name][0])

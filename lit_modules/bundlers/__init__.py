@@ -1,0 +1,1 @@
+"""The conventional bundle models that Bundle-LLM is compared with."""

@@ -1,0 +1,1 @@
+"""Cached steps that add vectors and summaries to a catalogue."""

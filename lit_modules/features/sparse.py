@@ -1,0 +1,27 @@
+"""Products with a fixed sparse matrix."""
+
+from typing import Any
+
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+
+def as_tensor(matrix: Any, device: torch.device | str = "cpu") -> Tensor:
+    rows = csr_array(matrix)
+    rows.sort_indices()
+    parts = (torch.from_numpy(part) for part in (rows.indptr, rows.indices, rows.data))
+    return torch.sparse_csr_tensor(*parts, size=rows.shape, dtype=torch.float32, device=device, check_invariants=False)
+
+
+class SparseProduct(torch.autograd.Function):
+    """Takes the transpose ready made, which torch would build again in each backward pass."""
+
+    @staticmethod
+    def forward(context: Any, matrix: Tensor, transpose: Tensor, dense: Tensor) -> Tensor:
+        context.transpose = transpose
+        return matrix @ dense
+
+    @staticmethod
+    def backward(context: Any, above: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, context.transpose @ above.contiguous()

@@ -1,0 +1,146 @@
+"""What a prompt needs of items beyond their titles: usable photos, and summaries that are written once."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from datamodules.errors import UserError
+from datamodules.files.cache import look_up, store
+from datamodules.files.media import open_photo
+from datamodules.hashing import digest_file
+from datamodules.item_prompts import FROM_PHOTO, shown_items
+from datamodules.prompts import MARK, Part, Prompt, Slot, fields_in, filled
+from datamodules.task import Task
+from lit_modules.hardware import dtype_of
+from lit_modules.pretrained import locate
+from lit_modules.settings import SystemSettings
+
+BATCH = 64
+Progress = Callable[[str, int, int], None]
+
+
+def wanted_fields(task: Task) -> dict[str, set[str]]:
+    """By item template, the fields that need a step."""
+    templates = {kind: getattr(task.settings.prompt, kind) for kind in ("item", "candidate") if task.has_items}
+    return {kind: fields_in(template) & {*FROM_PHOTO, "title_summary"} for kind, template in templates.items()}
+
+
+def no_photos(task: Task, method: str) -> UserError:
+    return UserError(
+        f"'{method}' needs photos, and no item of {task.source.path} has a usable one. "
+        "Pass their folder to --photos, or use --method title-only or per-candidate."
+    )
+
+
+class Summariser:
+    """Loads its model only if something is not cached."""
+
+    def __init__(self, settings: SystemSettings) -> None:
+        own = settings.summaries
+        if own.model or own.api:
+            settings = settings.model_copy(update={"api": own.api, "revision": None})
+            model = own.model or settings.endpoint.model or settings.model
+            settings = settings.model_copy(update={"model": model})
+        self.settings = settings.model_copy(update={"max_length": max(settings.max_length, 4096)})
+        self.pretrained = None if settings.api else locate(settings.model, settings.revision)
+        self.written = 0
+
+    @cached_property
+    def identity(self) -> list[Any]:
+        settings = self.settings
+        if self.pretrained:
+            model = [self.pretrained.revision, dtype_of(settings), settings.load_in_8bit, settings.split_photos]
+        else:
+            model = [settings.model, settings.endpoint.url, settings.endpoint.params]
+        return [model, settings.summaries.max_new_tokens]
+
+    @cached_property
+    def system(self) -> Any:
+        from lit_modules.baselines.api import ApiModel
+        from lit_modules.llm.module import LanguageModel
+
+        system = (LanguageModel if self.pretrained else ApiModel)("summaries", self.settings, {})
+        system.prepare(self.pretrained)
+        system.on_predict_start()
+        return system
+
+    def summaries(
+        self, questions: dict[int, tuple[str, Path | None]], progress: Callable[[int, int], None]
+    ) -> Iterator[tuple[int, str, float]]:
+        """Each item's answer to its question about its photo, and the seconds that it once took."""
+        keys = {item: (text, photo and digest_file(photo)) for item, (text, photo) in questions.items()}
+        found = {key: look_up("summaries", [self.identity, key]) for key in keys.values()}
+        missing = list({key: questions[item] for item, key in keys.items() if not found[key]}.items())
+        for start in range(0, len(missing), BATCH):
+            progress(start, len(missing))
+            system, batch, clock = self.system, missing[start : start + BATCH], time.perf_counter()
+            texts = system.reply([_prompt(*question) for _, question in batch], self.settings.summaries.max_new_tokens)
+            seconds = (time.perf_counter() - clock) / len(batch)
+            for (key, _), text in zip(batch, texts, strict=True):
+                found[key] = store(
+                    "summaries", [self.identity, key], partial(Path.write_text, data=json.dumps([text, seconds]))
+                )
+            self.written += len(batch)
+        for item, key in keys.items():
+            text, seconds = json.loads(Path(found[key] or "").read_bytes())
+            yield item, " ".join(text.replace(MARK, " ").split()), seconds
+
+
+def _prompt(text: str, photo: Path | None) -> Prompt:
+    shown = (Part.of(Slot("photo", str(photo))),) if photo else ()
+    return Prompt("", ((*shown, Part(text)),), (), "Answer:")
+
+
+def needed_items(task: Task) -> dict[str, list[int]]:
+    """By field, the items that some prompt shows with it."""
+    wanted, needed = wanted_fields(task), dict[str, set[str]]()
+    for split in (task.train, task.validation, task.test) if any(wanted.values()) else ():
+        for example in split:
+            for kind, ids in shown_items(task.settings, example).items():
+                for name in wanted[kind]:
+                    needed.setdefault(name, set()).update(ids)
+    return {name: sorted(task.catalogue.rows(ids)) for name, ids in needed.items()}
+
+
+def describe_items(task: Task, settings: SystemSettings, progress: Progress) -> float:
+    """Fill the catalogue's `texts`. Returns the seconds that the summaries took, now or in an earlier run."""
+    if not (needed := needed_items(task)):
+        return 0.0
+    catalogue, wording = task.catalogue, settings.summaries
+    pictured = sorted({item for name in FROM_PHOTO for item in needed.get(name, ())})
+    paths = catalogue.photos.gather(pictured)
+    with ThreadPoolExecutor(4) as pool:
+        usable = list(pool.map(lambda path: open_photo(path, 64) is not None, paths.values()))
+    paths = {item: path for (item, path), ok in zip(paths.items(), usable, strict=True) if ok}
+    if pictured:
+        if not paths:
+            raise no_photos(task, settings.method)
+        catalogue.counts["items shown by title alone for lack of a usable photo"] = len(pictured) - len(paths)
+    catalogue.texts["photo"] = {item: str(path) for item, path in paths.items()}
+
+    def asked(template: str, item: int) -> str:
+        return "".join(part.text for part in filled(template, {"title": catalogue.titles[item]}, "summaries"))
+
+    questions: dict[str, dict[int, tuple[str, Path | None]]] = {
+        "summary": {
+            item: (asked(wording.question, item), paths[item]) for item in needed.get("summary", ()) if item in paths
+        },
+        "title_summary": {
+            item: (asked(wording.title_question, item), None) for item in needed.get("title_summary", ())
+        },
+    }
+    if not any(questions.values()):
+        return 0.0
+    summariser, total = Summariser(settings), 0.0
+    for name, own in questions.items():
+        catalogue.texts[name] = {}
+        for item, text, seconds in summariser.summaries(own, partial(progress, "Summarising")):
+            catalogue.texts[name][item] = text
+            total += seconds
+    catalogue.counts["summaries written"] = summariser.written
+    catalogue.counts["summaries reused"] = sum(map(len, questions.values())) - summariser.written
+    return total

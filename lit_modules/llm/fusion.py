@@ -1,0 +1,95 @@
+"""Bundle-LLM's feature tokens: an item's vectors, fused and projected into the model's embedding space."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from datamodules.examples import Fields
+from datamodules.prompts import Part, Slot
+from lit_modules.features.slots import WIDTH, SlotAttention, masked_mean, perceptron
+from lit_modules.features.vectors import ItemVectors
+from lit_modules.settings import FusionSettings
+
+KINDS = ("separator", "fused", "media", "ui", "bi")
+INDICATORS = {"media": " media token: ", "ui": " user-level token: ", "bi": " bundle-level token: "}
+TEXT_SEPARATOR = " content token: "
+AFFINITY_GAIN = 30.0
+"""The affinity's few weights must grow to several units within the steps in which the others move by 0.1."""
+
+
+class Fusion(nn.Module):
+    centre: Tensor
+    lengths: Tensor
+
+    def __init__(self, vectors: ItemVectors, settings: FusionSettings, neutral: Tensor) -> None:
+        """Tokens start near the embedding `neutral`, so that at first they leave the tuned model as it was."""
+        super().__init__()
+        self.vectors, self.settings, self.names = vectors, settings, list(vectors.widths)
+        self.maps = nn.ModuleDict(
+            {
+                name: perceptron(width, 256, WIDTH) if name == "media" else nn.Linear(width, WIDTH)
+                for name, width in vectors.widths.items()
+            }
+        )
+        self.attention = SlotAttention()
+        self.projector = perceptron(WIDTH, 128, len(neutral), activation=nn.GELU)
+        self.separator = nn.Parameter(neutral.clone())
+        with torch.no_grad():
+            last = self.projector.get_submodule("2")
+            last.get_parameter("weight").mul_(neutral.std())
+            last.get_parameter("bias").copy_(neutral)
+        self.affinities = nn.Parameter(torch.zeros(len(self.names), 4))
+        media = vectors["media"] if "media" in self.names else torch.zeros(1, 0)
+        # All photos of a shop are much alike, and what they share would drown the rest.
+        self.register_buffer("centre", media.sum(0) / media.any(1).sum().clamp(min=1))
+        self._present = {name: vectors[name].any(1).numpy() for name in self.names}
+        lengths = [vectors[name].norm(dim=1).sum() / max(1, self._present[name].sum()) for name in self.names]
+        self.register_buffer("lengths", torch.stack(lengths))
+
+    def dress(self, item: int) -> Fields:
+        """What follows the item's title in a prompt."""
+        fields: Fields = {} if "text" in self.settings.modalities else {"title": ""}
+        if self.settings.tokens == "prompt":
+            present = [name for name in self.names if self._present[name][item]]
+            parts = [part for name in present for part in (Part(INDICATORS[name]), Part.of(Slot(name, item)))]
+        else:
+            separators = {"none": [], "text": [Part(TEXT_SEPARATOR)], "soft": [Part.of(Slot("separator", 0))]}
+            parts = [*separators[self.settings.separator], Part.of(Slot("fused", item))]
+        return fields | {"token": tuple(parts)}
+
+    @staticmethod
+    def tokens(slot: Slot) -> list[int]:
+        """A virtual token, the same wherever the slot occurs."""
+        return [-1 - (slot.key * len(KINDS) + KINDS.index(slot.kind))]
+
+    def _inputs(self, name: str, items: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.vectors[name][items]
+        present = rows.any(-1)
+        return (rows - self.centre if name == "media" else rows) * present[..., None], present
+
+    def embed(self, codes: Tensor) -> Tensor:
+        items, kinds = codes // len(KINDS), codes % len(KINDS)
+        inputs, present = zip(*(self._inputs(name, items) for name in self.names), strict=True)
+        # Unit length leaves entries too small for freshly drawn layers, so inputs are scaled to unit variance.
+        mapped = [
+            self.maps[name](functional.rms_norm(rows, rows.shape[-1:]))
+            for name, rows in zip(self.names, inputs, strict=True)
+        ]
+        used = torch.stack([(kinds == KINDS.index("fused")) | (kinds == KINDS.index(name)) for name in self.names], 1)
+        fused = self.attention(functional.normalize(torch.stack(mapped, 1), dim=-1), torch.stack(present, 1) & used)
+        return torch.where(
+            (kinds == KINDS.index("separator"))[:, None], self.separator, self.projector(fused * WIDTH**0.5)
+        )
+
+    def affinity(self, context: Tensor, candidates: Tensor) -> Tensor:
+        """A score per candidate, from how its vectors lie to the context's. A small model cannot learn to compare two
+        feature tokens from a thousand questions.
+        """
+        measures = []
+        for name, typical in zip(self.names, self.lengths, strict=True):
+            (given, known), (offered, present) = self._inputs(name, context), self._inputs(name, candidates)
+            cosines = functional.normalize(offered, dim=-1) @ functional.normalize(given, dim=-1).T
+            nearest = cosines.masked_fill(~known, -1).amax(1) * known.any()
+            size = offered.norm(dim=-1) / typical.clamp(min=1e-9)  # In LightGCN, it grows with popularity.
+            measures.append(torch.stack([masked_mean(cosines.T, known), nearest, size.log1p(), present.float()], 1))
+        return AFFINITY_GAIN * (torch.stack(measures, 1) * self.affinities).sum((1, 2))

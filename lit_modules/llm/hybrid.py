@@ -1,0 +1,92 @@
+"""`bundle-llm`: a language model whose items are a title and a feature token, trained in stages."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from datamodules.errors import UserError
+from datamodules.task import Task
+from lit_modules.adapters.card import read_card
+from lit_modules.features.vectors import ItemVectors, available, load_weights
+from lit_modules.hardware import device_of
+from lit_modules.llm.fusion import Fusion
+from lit_modules.llm.module import LanguageModel
+from lit_modules.settings import Stage, SystemSettings
+
+FILE = "fusion.safetensors"
+
+
+class HybridModel(LanguageModel):
+    formats = ("choice", "ranking")
+
+    def __init__(self, name: str, settings: SystemSettings, tasks: dict[str, Task]) -> None:
+        super().__init__(name, settings, tasks)
+        self.task, self.asked = self.only_task(), settings
+        self.fusion: Fusion | None = None
+        self.stage: Stage = "text"
+        self.stages: Sequence[Stage] = settings.stages
+        if not available(self.task, settings, settings.fusion.modalities):
+            if "text" not in settings.fusion.modalities or settings.stages == ["fusion"]:
+                raise self._nothing_to_fuse()
+            self.stages = ["text"]
+            ItemVectors.report(self.task, settings.fusion.modalities, {})
+
+    def _nothing_to_fuse(self) -> UserError:
+        return UserError(
+            f"{self.task.source.path} gives no vector of the kinds {', '.join(self.asked.fusion.modalities)}. "
+            "Change fusion.modalities, or use --set 'stages=[text]'."
+        )
+
+    def recipes(self) -> list[dict[str, Any]]:
+        """The text stage knows nothing of features, so all variants of fusion share its checkpoint."""
+        text, recipes = super().recipes()[0], []
+        fused = self.asked.hashed(include={"fusion", "features"}) | {"catalogue": self.task.catalogue.fingerprint}
+        for count, stage in enumerate(self.stages, start=1):
+            recipes.append(text | {"stages": list(self.stages[:count])} | (fused if stage != "text" else {}))
+        return recipes
+
+    def enter(self, number: int) -> None:
+        self.stage, fusion = self.stages[number], self.asked.fusion
+        own = (
+            fusion.model_dump(include={"epochs", "learning_rate"}, exclude_none=True) if self.stage == "fusion" else {}
+        )
+        self.settings = self.asked.model_copy(update=own)
+        self.epoch_share = fusion.epoch_share if self.stage == "fusion" else 1.0
+
+    def start_learning(self) -> None:
+        if self.stage == "fusion":
+            self.backbone.model.requires_grad_(False)
+            self.backbone.save_memory()
+        else:
+            super().start_learning()
+        if self.stage != "text":
+            self._fuse(ItemVectors.of(self.task, self.settings, self.settings.fusion.modalities))
+
+    def _fuse(self, vectors: ItemVectors) -> Fusion:
+        if not vectors.widths:
+            raise self._nothing_to_fuse()
+        neutral = self.backbone.model.get_input_embeddings()(self.runner.tensor(self.encoder.answers(["."], False)[0]))
+        self.fusion = fusion = Fusion(vectors, self.settings.fusion, neutral[-1].detach().float().cpu())
+        fusion.to(device_of(self.settings))
+        self.dress, self.encoder.slot_tokens, self.runner.embed = fusion.dress, fusion.tokens, fusion.embed
+        return fusion
+
+    def features(self) -> list[str]:
+        return self.fusion.names if self.fusion else []
+
+    def save(self, folder: Path) -> None:
+        if self.backbone.adapted:
+            super().save(folder)
+        if self.fusion:
+            save_file(self.fusion.state_dict(), folder / FILE)
+            self.fusion.vectors.save(folder)
+
+    def restore(self, folder: Path) -> None:
+        stages = read_card(folder).training.get("stages", ["text"])
+        if stages != ["fusion"]:
+            super().restore(folder)
+        if stages != ["text"]:
+            vectors = ItemVectors.restored(folder, self.task, self.settings, self.settings.fusion.modalities)
+            load_weights(self._fuse(vectors), folder / FILE)

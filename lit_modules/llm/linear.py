@@ -1,0 +1,80 @@
+"""Faster ways through a model's linear layers, with the same result."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _LowRank(torch.autograd.Function):
+    """`x·Wᵀ + (dropped·Aᵀ)·Bᵀ`, with each sum done inside a matrix product.
+
+    PEFT scales and adds in passes of their own, which take a fifth of a small model's training step.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, dropped: Tensor | None, base: nn.Linear, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        a, b, seen = a.to(x.dtype), (b * scale).to(x.dtype), x if dropped is None else dropped
+        low = seen @ a.T
+        context.save_for_backward(seen, low, a, b)
+        context.weight, context.scale = base.weight, scale
+        return nn.functional.linear(x, base.weight, base.bias).addmm_(low, b.T)
+
+    @staticmethod
+    def backward(context: Any, above: Tensor) -> tuple[Tensor | None, ...]:
+        seen, low, a, b = context.saved_tensors
+        needs_x, needs_dropped, _, needs_a, needs_b, _ = context.needs_input_grad
+        through = above @ b
+        to_x = above @ context.weight if needs_x else None
+        if to_x is not None and not needs_dropped:
+            to_x.addmm_(through, a)
+        return (
+            to_x,
+            through @ a if needs_dropped else None,
+            None,
+            (through.T @ seen).float() if needs_a else None,
+            (above.T @ low).float().mul_(context.scale) if needs_b else None,
+            None,
+        )
+
+
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    base, dropout = layer.base_layer, layer.lora_dropout["default"]
+    rows = x.flatten(0, -2).to(base.weight.dtype)
+    dropped = dropout(rows) if layer.training and isinstance(dropout, nn.Dropout) and dropout.p else None
+    factors = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    return _LowRank.apply(rows, dropped, base, *factors, layer.scaling["default"]).unflatten(0, x.shape[:-1])
+
+
+def fuse_adapter(model: nn.Module) -> None:
+    """Applies to plain LoRA on unquantised, frozen layers. Any other layer keeps PEFT's way."""
+    layer: Any
+    for layer in model.modules():
+        if type(getattr(layer, "base_layer", None)) is nn.Linear and not layer.lora_variant:
+            biases = (layer.base_layer.bias, layer.lora_B["default"].bias)
+            if biases[1] is None and not (biases[0] is not None and biases[0].requires_grad):
+                layer.forward = partial(_adapted, layer)
+
+
+def _prepacked(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def prepack(model: nn.Module) -> None:
+    """Lay bfloat16 weights out once as the CPU's kernel wants them. The model can then only predict."""
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return
+    layer: Any
+    for layer in model.modules():
+        if (
+            type(layer) is nn.Linear
+            and layer.weight.numel()
+            and layer.weight.is_cpu
+            and layer.weight.dtype == torch.bfloat16
+        ):
+            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
+            layer.forward = partial(_prepacked, weight, layer.bias)
+            layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
