@@ -331,7 +331,7 @@ profiles:
       amazon_beauty: *quick-rerank
       amazon_toys: *quick-rerank
     methods:
-      bundle-llm: &quick-hybrid {epochs: 1, learning_rate: 5.0e-4, fusion: {learning_rate: 2.0e-3, epoch_share: 0.5}}
+      bundle-llm: &quick-hybrid {epochs: 1, learning_rate: 5.0e-4, fusion: {learning_rate: 2.0e-3, examples: 512}}
       per-candidate: *quick-hybrid
       per-candidate-vst: *quick-hybrid
       clhe: &quick-bundler {validation_size: 1000, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: [1.0e-5]}}

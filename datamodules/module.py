@@ -56,8 +56,7 @@ class ShopDataModule(LightningDataModule):
         self.tasks: dict[str, Task] = {}
         self.first_step = 0
         """Where training goes on after an interruption."""
-        self.epoch_share = 1.0
-        """The share of the training rows that one epoch draws."""
+        self.train_rows: int | None = None
 
     def setup(self, stage: str | None = None) -> None:
         if self.tasks:
@@ -97,14 +96,16 @@ class ShopDataModule(LightningDataModule):
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.epoch_share * sum(len(task.train) for task in self.tasks.values()) / self.batch_size)
+        return math.ceil(sum(self.train_rows or len(task.train) for task in self.tasks.values()) / self.batch_size)
 
     def training_batches(self, epoch: int) -> list[Batch]:
-        rows = [(name, row) for name in sorted(self.tasks) for row in range(len(self.tasks[name].train))]
+        rows = [
+            (name, row) for name in sorted(self.tasks) for row in range(self.train_rows or len(self.tasks[name].train))
+        ]
         random.Random(f"{self.seed}/{epoch}").shuffle(rows)
         return [
             Batch(epoch * self.steps_per_epoch + step, rows[start : start + self.batch_size])
-            for step, start in enumerate(range(0, self.steps_per_epoch * self.batch_size, self.batch_size))
+            for step, start in enumerate(range(0, len(rows), self.batch_size))
         ]
 
     def chunks(self, name: str, split: str) -> list[Batch]:

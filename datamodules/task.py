@@ -56,6 +56,11 @@ class Task:
             raise UserError(f"{self.name} has no catalogue of items. Choose a bundle or reranking task.")
         return self.source.catalogue
 
+    def validation_targets(self) -> list[tuple[str, str]]:
+        """The group and the item of every validation question, sampled or not."""
+        pool = self.pools["validation"]
+        return [(group, self.catalogue.ids[item]) for group, item in zip(pool["group"], pool["target"], strict=True)]
+
     def keep_out(self, other: "Task") -> None:
         """Never learn from a product that `other` is tested on."""
         for split in ("train", "validation"):

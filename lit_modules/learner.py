@@ -49,7 +49,8 @@ class Learner(System):
         self.history: list[dict[str, float]] = []
         self.steps = 0
         self.steps_done = 0
-        self.epoch_share = 1.0
+        self.train_rows: int | None = None
+        """If set, this stage learns from only the first so many training examples."""
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
         """Parts whose sum is the mean loss of `examples`."""

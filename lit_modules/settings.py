@@ -109,7 +109,8 @@ class FusionSettings(Section):
     affinity: bool = False
     epochs: PositiveInt | None = None
     learning_rate: PositiveFloat | None = None
-    epoch_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    examples: PositiveInt | None = None
+    """How many of the training questions the second stage learns from."""
 
 
 class BundlerSettings(Section):

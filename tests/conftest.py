@@ -78,6 +78,31 @@ def shop(tmp_path):
 
 
 @pytest.fixture
+def demo(tmp_path):
+    """Gives a copy of the demo shop's `bundles` or `histories` to spoil."""
+    import shutil
+
+    from datamodules.demo import demo_shop
+
+    return lambda part: Path(shutil.copytree(demo_shop(part), tmp_path / part))
+
+
+@pytest.fixture
+def loaded():
+    """Gives a task with its examples, as a smoke run would load it."""
+    from benchmarks.config import Request, resolve
+    from benchmarks.runs.run import load_data
+
+    modules = []  # They own the examples' files.
+
+    def load(task, **settings):
+        modules.append(load_data(resolve(Request.of(task=task, **{"profile": "smoke", **settings}))))
+        return modules[-1].tasks[task]
+
+    return load
+
+
+@pytest.fixture
 def serve():
     """Starts a local HTTP server for a handler class, and gives its address."""
     import threading

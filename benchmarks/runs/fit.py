@@ -25,7 +25,7 @@ MOST_EPOCH_LINES = 10
 
 def fit(system: Learner, data: ShopDataModule, state: Path) -> dict[str, Any]:
     """Train, going on from `state` if it exists. Returns the card's entries for cost and history."""
-    data.epoch_share = system.epoch_share
+    data.train_rows = system.train_rows
     system.steps, system.steps_done, system.history = system.settings.epochs * data.steps_per_epoch, 0, []
     validated = {name: task for name, task in data.tasks.items() if len(task.validation)}
     system.validation_metrics = {name: TaskMetric(Measure(task.settings)) for name, task in validated.items()}

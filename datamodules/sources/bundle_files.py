@@ -35,11 +35,13 @@ class Bundle(NamedTuple):
 
 
 def download(dataset: str) -> Path:
-    from huggingface_hub import hf_hub_url, list_repo_files
+    from huggingface_hub import HfApi, hf_hub_url
+
+    hub = HfApi()
 
     def write_listing(path: Path) -> None:
         try:
-            path.write_text(json.dumps(list_repo_files(REPOSITORY, repo_type="dataset", revision=REVISION)))
+            path.write_text(json.dumps(hub.list_repo_files(REPOSITORY, repo_type="dataset", revision=REVISION)))
         except Exception as error:  # The hub's client and its transport each have their own classes.
             raise UserError(
                 f"Cannot list the files of {REPOSITORY} on the hub: {first_line(error)}\n"
@@ -55,7 +57,11 @@ def download(dataset: str) -> Path:
         )
     names = [files[name] for name in (*NEEDED, "count.json", USERS, *TENSORS.values()) if name in files]
     return fetch(
-        dataset, [Remote(hf_hub_url(REPOSITORY, name, repo_type="dataset", revision=REVISION)) for name in names]
+        dataset,
+        [
+            Remote(hf_hub_url(REPOSITORY, name, repo_type="dataset", revision=REVISION, endpoint=hub.endpoint))
+            for name in names
+        ],
     )
 
 

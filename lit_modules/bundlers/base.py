@@ -15,7 +15,7 @@ from datamodules.sources.questions import WHOLE
 from datamodules.task import Task
 from lit_modules.features import vectors as stored
 from lit_modules.features.slots import WIDTH, perceptron
-from lit_modules.features.vectors import ItemVectors, item_keys, load_weights, read_weights
+from lit_modules.features.vectors import ItemVectors, check_files, item_keys, load_weights, read_weights
 from lit_modules.hardware import device_of
 from lit_modules.learner import Learner
 from lit_modules.system import Answer
@@ -98,6 +98,7 @@ class Bundler(Learner):
 
     def check(self) -> None:
         self.task = self.only_task()
+        check_files(self.task, self.settings, self.modalities)
 
     def recipes(self) -> list[dict[str, Any]]:
         own = self.settings.hashed(include={"bundler", "features"}) | {"catalogue": self.task.catalogue.fingerprint}

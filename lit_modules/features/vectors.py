@@ -1,6 +1,7 @@
 """Each item's vectors by modality: supplied, or else computed once and cached."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,16 @@ def available(task: Task, settings: SystemSettings, wanted: Iterable[str]) -> li
     return [name for name in NAMES if name in wanted and (has[name] or name in supplied)]
 
 
+def check_files(task: Task, settings: SystemSettings, wanted: Iterable[str]) -> None:
+    """Before any training, and not only once a later stage needs them."""
+    catalogue = task.catalogue
+    for name in available(task, settings, wanted):
+        if settings.features.supplied and name in catalogue.tensors:
+            read_vectors(catalogue.tensors[name], len(catalogue.ids))
+        elif name == "ui" and catalogue.users:
+            catalogue.users()
+
+
 def _cached(key: Any, compute: Callable[[], Tensor]) -> Tensor:
     return load_file(cached("vectors", key, lambda path: save_file({"rows": compute().contiguous()}, path)))["rows"]
 
@@ -61,22 +72,21 @@ def _media(catalogue: Catalogue, settings: SystemSettings) -> Tensor:
     return torch.zeros(count, 0)
 
 
-def _graph(task: Task, settings: SystemSettings, name: str) -> Tensor:
+def _graph(task: Task, settings: SystemSettings, name: str, rows: int | None) -> Tensor:
     catalogue = task.catalogue
     if name == "ui" and catalogue.users:
         graph = catalogue.users()
     else:
         # Vectors that had seen a training question's answer would give it away in training, and never in a test.
-        validation = task.pools["validation"]
-        questions = [(example.group, example.target) for example in task.train]
-        questions += zip(validation["group"], (catalogue.ids[item] for item in validation["target"]), strict=True)
-        graph = catalogue.baskets_without(questions)
+        asked = [(example.group, example.target) for example in islice(task.train, rows)]
+        graph = catalogue.baskets_without([*asked, *task.validation_targets()])
     edges = [xxhash.xxh3_64_hexdigest(part.astype(np.int64).data) for part in (graph.indptr, graph.indices)]
     key = ["lightgcn", graph.shape, edges, settings.features.graph.model_dump()]
     return _cached(key, lambda: lightgcn.item_vectors(graph, settings))
 
 
-def computed(task: Task, settings: SystemSettings, name: str) -> Tensor:
+def computed(task: Task, settings: SystemSettings, name: str, rows: int | None = None) -> Tensor:
+    """For a stage that learns from the first `rows` training questions."""
     catalogue = task.catalogue
     if settings.features.supplied and name in catalogue.tensors:
         return read_vectors(catalogue.tensors[name], len(catalogue.ids))
@@ -84,7 +94,7 @@ def computed(task: Task, settings: SystemSettings, name: str) -> Tensor:
         return _encoded(
             encoders.title_vectors, settings.features.text_encoder, settings, catalogue.titles, catalogue.titles
         )
-    return _media(catalogue, settings) if name == "media" else _graph(task, settings, name)
+    return _media(catalogue, settings) if name == "media" else _graph(task, settings, name, rows)
 
 
 def item_keys(catalogue: Catalogue) -> Tensor:
@@ -110,8 +120,8 @@ class ItemVectors(nn.Module):
             catalogue.counts[f"items masked for lack of a {NAMES[name]} vector"] = len(catalogue.ids) - present
 
     @classmethod
-    def of(cls, task: Task, settings: SystemSettings, wanted: Sequence[str]) -> "ItemVectors":
-        tables = {name: computed(task, settings, name) for name in available(task, settings, wanted)}
+    def of(cls, task: Task, settings: SystemSettings, wanted: Sequence[str], rows: int | None = None) -> "ItemVectors":
+        tables = {name: computed(task, settings, name, rows) for name in available(task, settings, wanted)}
         return cls(task, {name: table for name, table in tables.items() if table.any()}, wanted)
 
     def __getitem__(self, name: str) -> Tensor:

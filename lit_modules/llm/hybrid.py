@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from datamodules.errors import UserError
 from datamodules.task import Task
 from lit_modules.adapters.card import read_card
-from lit_modules.features.vectors import ItemVectors, available, load_weights
+from lit_modules.features.vectors import ItemVectors, available, check_files, load_weights
 from lit_modules.hardware import device_of
 from lit_modules.llm.fusion import Fusion
 from lit_modules.llm.module import LanguageModel
@@ -53,7 +53,16 @@ class HybridModel(LanguageModel):
             fusion.model_dump(include={"epochs", "learning_rate"}, exclude_none=True) if self.stage == "fusion" else {}
         )
         self.settings = self.asked.model_copy(update=own)
-        self.epoch_share = fusion.epoch_share if self.stage == "fusion" else 1.0
+        groups = self.task.train.column("group")[: fusion.examples if self.stage == "fusion" else None]
+        self.train_rows = len(groups)
+        if self.stage != "text" and "bi" in available(self.task, self.asked, fusion.modalities):
+            # The graph must do without these questions' bundles, so they may take only half of all.
+            taken = list(dict.fromkeys(groups))[max(1, len(self.task.catalogue.basket_names) // 2) :]
+            self.train_rows = groups.index(taken[0]) if taken else len(groups)
+
+    def check(self) -> None:
+        super().check()
+        check_files(self.task, self.settings, self.settings.fusion.modalities if self.stages != ["text"] else ())
 
     def start_learning(self) -> None:
         if self.stage == "fusion":
@@ -62,7 +71,7 @@ class HybridModel(LanguageModel):
         else:
             super().start_learning()
         if self.stage != "text":
-            self._fuse(ItemVectors.of(self.task, self.settings, self.settings.fusion.modalities))
+            self._fuse(ItemVectors.of(self.task, self.settings, self.settings.fusion.modalities, self.train_rows))
 
     def _fuse(self, vectors: ItemVectors) -> Fusion:
         if not vectors.widths:

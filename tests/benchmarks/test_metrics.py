@@ -142,3 +142,21 @@ def test_equal_systems_differ_5_times_in_100_and_unequal_ones_mostly():
 
 def test_holm_by_hand():
     assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
+
+
+def test_recall_and_ndcg_equal_scikit_learns():
+    from sklearn.metrics import ndcg_score, top_k_accuracy_score
+
+    from benchmarks.scoring.metrics import TargetRank
+
+    random, scorer = np.random.default_rng(0), TargetRank([])
+    scores, targets = random.random((200, 25)), random.integers(25, size=200)
+    samples = [
+        {"prediction": list(np.argsort(-row)), "target": target} for row, target in zip(scores, targets, strict=True)
+    ]
+    values = scorer.values(np.sum([scorer.counts(sample) for sample in samples], axis=0))
+    for cut in (1, 5, 10, 20):
+        assert values[f"ndcg@{cut}"] == pytest.approx(ndcg_score(np.eye(25)[targets], scores, k=cut))
+        assert values[f"recall@{cut}"] == pytest.approx(top_k_accuracy_score(targets, scores, k=cut, labels=range(25)))
+    assert not any(scorer.counts({"prediction": [None, "b"], "target": "a"})[:-1])
+    assert scorer.values(np.array(scorer.counts({"prediction": [None, None, "a"], "target": "a"})))["ndcg@5"] == 0.5

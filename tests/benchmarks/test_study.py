@@ -79,3 +79,66 @@ def test_an_unknown_study_or_setting_is_refused_before_anything_runs():
     with pytest.raises(benchmarks.UserError, match="Did you mean 'epochs'"):
         benchmarks.study("mine", studies={"mine": {"grids": [{"task": "esci"}, {"task": "esci", "epocs": [1, 2]}]}})
     assert not list(Path().iterdir())
+
+
+def test_the_bundle_studies_pass_and_share_their_first_stage(cli):
+    small = ("--limit", 2, "--train-size", 4, "--set", "validation_size=2", "--set", "floors=[random]")
+    status, output, _ = cli("run", "study", "bundle-all", "--profile", "smoke", *small, "--out", "all")
+    assert status == 0
+    cells = {path.parent.name: len(json.loads(path.read_text())["cells"]) for path in Path("all").glob("*/study.json")}
+    assert sorted(cells.values()) == [3, 4, 4, 7, 8, 8, 8]
+    assert "bundles candidates=20 on demo" in output
+    assert "reported" not in output
+    cards = [json.loads(path.read_text()) for path in Path().glob("checkpoints/*/card.json")]
+    assert sum(card["training"].get("stages") == ["text"] for card in cards) == 8  # Four sizes, warm and cold.
+    page = Path("all/bundle-cold/report.html").read_text()
+    assert 'data-chart="candidates"' in page
+    assert '<img src="data:image/jpeg' in page
+
+
+def test_the_reranking_studies_pass(cli):
+    status, output, _ = cli(
+        "run", "study", "rerank-all", "--profile", "smoke", "--limit", 1, "--set", "candidates=2", "--out", "all"
+    )
+    assert (status, "seed sd" in output) == (0, True)
+    assert len(json.loads(Path("all/rerank-ablation/study.json").read_text())["cells"]) == 18
+
+
+def test_the_papers_studies_on_official_data():
+    def cells(name, **flags):
+        return [cell.settings for cell in plan(name, Request.of(profile="paper", **flags), None)]
+
+    tuned = {own.task[0]: own for own in cells("bundle-main", method="bundle-llm")}
+    assert {task: own.fusion.separator for task, own in tuned.items()} == {
+        "pog": "none",
+        "pog_dense": "none",
+        "spotify": "soft",
+        "spotify_sparse": "soft",
+    }
+    pog = tuned["pog"]
+    assert (pog.tasks["pog"].train_size, pog.batch_size, pog.learning_rate, pog.epochs, pog.keep_epoch) == (
+        1024,
+        16,
+        3e-4,
+        10,
+        "best",
+    )
+    (clhe,) = cells("bundle-main", method="clhe", task="spotify")
+    assert (clhe.epochs, clhe.batch_size, len(clhe.search.learning_rate) * len(clhe.search.weight_decay)) == (
+        100,
+        256,
+        12,
+    )
+    assert len(main := cells("rerank-main")) == 32
+    assert {own.model for own in main} == {"llava-hf/llava-1.5-7b-hf", "llava-hf/llava-1.5-13b-hf"}
+
+
+def test_reported_figures_stand_only_beside_official_data():
+    from benchmarks.report.reported import reported
+
+    assert not list(reported("pog", "demo", None))
+    ((title, _, rows),) = reported("pog", "official", None)
+    assert "reported" in title
+    assert rows[-1] == ["Bundle-LLM", "0.4131", "1.0000"]
+    ((_, header, rows),) = reported("amazon_beauty", "official", "rerank-main")
+    assert dict(zip(header, rows[3], strict=True))["ndcg@5"] == "0.4536"
