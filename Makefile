@@ -7,7 +7,7 @@ benchmark: setup
 	$(BIN)/lightning run benchmark --task esci
 
 test: setup
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

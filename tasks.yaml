@@ -5,6 +5,12 @@ defaults:
   method: lora
   profile: quick
 
+# What a task of your own gets unless it says otherwise.
+kinds:
+  label: {metrics: [micro_f1, macro_f1], floors: [majority, random]}
+  tags: {metrics: [f1, precision, recall], floors: [frequent-tag]}
+  text: {metrics: [rouge1, rougeL], floors: [copy-input], max_new_tokens: 128}
+
 tasks:
   esci:
     about: Is a product Exact, a Substitute, a Complement or Irrelevant for a query?
@@ -165,6 +171,9 @@ methods:
   floors:
     about: Only the task's floors, which need no model.
     module: lit_modules.baselines.floors:Floor
+  predictions:
+    about: Score the answers of a system that you already have, from --predictions FILE.
+    module: lit_modules.baselines.given:GivenAnswers
 
   bundle-llm:
     about: The lettered question with a fused feature token per item. LoRA is trained first, then the fusion.
@@ -260,6 +269,7 @@ profiles:
   smoke:
     about: Tiny random models on the demo shop. Seconds, and no network.
     model: random:llama
+    shortlist: ["random:llama", "random:gpt2"]
     dtype: float32
     train_size: 16
     validation_size: 4
@@ -299,6 +309,7 @@ profiles:
   quick:
     about: SmolLM2-135M-Instruct on the demo shop. Minutes on a laptop.
     model: HuggingFaceTB/SmolLM2-135M-Instruct
+    shortlist: [HuggingFaceTB/SmolLM2-135M-Instruct, HuggingFaceTB/SmolLM2-360M-Instruct]
     max_length: 2048
     validation_size: 64
     study_scale: 0.05
@@ -377,7 +388,8 @@ profiles:
       pog_dense: *paper-bundles
       spotify: &paper-playlists {<<: *paper-bundles, methods: {clhe: {epochs: 100}}}
       spotify_sparse: *paper-playlists
-      rerank: &paper-rerank {model: llava-hf/llava-1.5-7b-hf, load_in_8bit: false, max_length: 4096, features: *paper-features}
+      rerank: &paper-rerank {model: llava-hf/llava-1.5-7b-hf, load_in_8bit: false, max_length: 4096,
+                             engine: {cache_mb: 8192}, features: *paper-features}
       amazon_sports: *paper-rerank
       amazon_clothing: *paper-rerank
       amazon_beauty: *paper-rerank
@@ -409,7 +421,50 @@ profiles:
         optimizer: adamw
         max_length: 512
 
+  full:
+    about: Qwen3-4B-Instruct on every row, with early stopping. For a real choice, on one GPU.
+    model: Qwen/Qwen3-4B-Instruct-2507
+    shortlist: [Qwen/Qwen3-4B-Instruct-2507, Qwen/Qwen3-1.7B, HuggingFaceTB/SmolLM3-3B]
+    data: official
+    max_length: 2048
+    limit: all
+    validation_size: 1000
+    epochs: 5
+    patience: 1
+    batch_size: 32
+    learning_rate: 2.0e-4
+    lora: {rank: 16, alpha: 32}
+    engine: {pack_tokens: 2048, cache_mb: 8192}
+    tasks:
+      bundles: &full-bundles {method: per-candidate}
+      pog: *full-bundles
+      pog_dense: *full-bundles
+      spotify: *full-bundles
+      spotify_sparse: *full-bundles
+      rerank: &full-rerank
+        model: &full-vision HuggingFaceTB/SmolVLM-Instruct
+        max_length: 4096
+        methods:
+          per-candidate: {model: Qwen/Qwen3-4B-Instruct-2507}
+          per-candidate-vst: {model: Qwen/Qwen3-4B-Instruct-2507, summaries: {model: *full-vision}}
+      amazon_sports: *full-rerank
+      amazon_clothing: *full-rerank
+      amazon_beauty: *full-rerank
+      amazon_toys: *full-rerank
+    methods:
+      bert: {<<: *bert, epochs: 5}
+      t5: {model: google/flan-t5-base, learning_rate: 3.0e-4, schedule: linear, max_length: 512}
+      clhe: *bundler-training
+      multivae: *bundler-training
+      bilstm: *bundler-training
+      hypergraph: *bundler-training
+
 studies:
+  shortlist:
+    about: Train each of several models, pick the best on validation, and confirm it on test.
+    picks: true
+    grids: [{test_on: validation}]
+
   baselines:
     about: LoRA against zero-shot, few-shot, BERT and T5 on each task.
     group: all

@@ -6,21 +6,31 @@ from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from benchmarks.failures import explained
 from datamodules.errors import UserError
 
 ARGUMENTS: dict[str, dict[str, Any]] = {
-    "name": {"help": "a study from `lightning tasks`, or `all`"},
+    "name": {"help": "a study from `lightning tasks`, or `all`, `bundle-all` or `rerank-all`"},
     "runs": {"nargs": "+", "metavar": "RUN", "help": "run folders, or a study's folder"},
     "folder": {"metavar": "RUN", "help": "a run folder"},
     "adapters": {"nargs": "+", "metavar": "ADAPTER", "help": "checkpoints or PEFT folders"},
     "--task": {"metavar": "T[,T...]", "help": "several tasks train one adapter on their mix"},
     "--method": {"metavar": "M", "help": "a method from `lightning tasks` (default: the task's own)"},
-    "--profile": {"metavar": "P", "help": "smoke, quick (the default) or paper"},
+    "--profile": {"metavar": "P", "help": "smoke, quick (the default), full or paper"},
     "--model": {"metavar": "NAME|DIR", "help": "a hub name, a folder, or the model's name at --api"},
-    "--data": {"action": "append", "metavar": "demo|official|PATH", "help": "repeat as TASK=PATH for a mix"},
+    "--data": {
+        "action": "append",
+        "metavar": "demo|official|PATH",
+        "help": "a folder or a table; repeat as TASK=PATH for a mix",
+    },
     "--photos": {"metavar": "DIR", "help": "the items' photos, so that none is fetched"},
     "--id": {"required": True, "help": "a question's id in the run's samples.jsonl"},
     "--question": {"metavar": "TEXT", "help": "ask this instead of why the item fits"},
+    "--predictions": {"metavar": "FILE", "help": "score this table of `id` and `prediction`, and run no model"},
+    "--devices": {"metavar": "N", "help": "GPUs, or CPU processes, on each node"},
+    "--num-nodes": {"metavar": "N", "help": "run the same command on each; see docs/devices.md"},
+    "--strategy": {"metavar": "S", "help": "ddp (the default) or fsdp"},
+    "--input": {"metavar": "FILE", "required": True, "help": "a table without targets"},
     "--adapter": {"metavar": "DIR", "help": "score this checkpoint and train nothing"},
     "--api": {"metavar": "URL", "help": "an OpenAI-compatible server, or a name from `endpoints`"},
     "--train-size": {"metavar": "N", "help": "training examples per task, or `all`"},
@@ -45,9 +55,11 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--density": {"metavar": "D", "help": "the share that ties and dare keep (default: 0.5)"},
 }
 DATA = "--task --profile --data --photos --train-size --limit --seed --config --set"
-RUN = f"{DATA} --method --model --adapter --api --epochs --dtype --wandb --dry-run --out"
+RUN = (
+    f"{DATA} --method --model --adapter --api --epochs --dtype --devices --num-nodes --strategy --wandb --dry-run --out"
+)
 COMMANDS = {
-    "run benchmark": ("run", "train and score one method", f"{RUN} --html"),
+    "run benchmark": ("run", "train and score one method", f"{RUN} --predictions --html"),
     "run study": ("study", "run a grid of benchmarks and compare them", f"name {RUN} --seeds --html"),
     "compare": (
         "compare",
@@ -60,6 +72,8 @@ COMMANDS = {
         "adapters --method --out --weights --rank --density --task --data --profile --seed --dtype --config --set",
     ),
     "score": ("score", "score a run's samples again, without a model", "folder --config --set"),
+    "predict": ("predict", "answer a table without targets with a run's system", "folder --input --out --task"),
+    "export": ("export", "write a run's model as a plain transformers model", "folder --out"),
     "explain": ("explain", "ask a run's model why it chose an item", "folder --id --question"),
     "publish": ("publish", "send finished runs to Weights & Biases", "runs --wandb"),
     "tasks": ("tasks", "list tasks, methods, profiles and studies", "--config"),
@@ -68,6 +82,9 @@ COMMANDS = {
 OVERRIDES: dict[tuple[str, str], dict[str, Any]] = {
     ("merge", "--method"): {"help": "mean (the default), factor-mean, ties, dare, svd or tuned"},
     ("merge", "--task"): {"help": "for tuned: the tasks to fit on (default: the adapters')"},
+    ("predict", "--out"): {"required": True, "metavar": "FILE", "help": "a .csv, .tsv or .jsonl file to write"},
+    ("predict", "--task"): {"metavar": "T", "help": "which of the run's tasks, if it has several"},
+    ("export", "--out"): {"required": True},
     ("publish", "--wandb"): {"required": True},
 }
 
@@ -97,7 +114,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def reported(command: Callable[..., object], options: dict[str, Any]) -> int:
     """Run a command and give its exit status. A user's mistake gets one message and no traceback."""
     try:
-        command(**options)
+        with explained():
+            command(**options)
     except BrokenPipeError:  # As after `| head`. Python would complain again while closing the stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except UserError as error:

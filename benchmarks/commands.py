@@ -24,19 +24,28 @@ def _several(places: Any) -> list[Any]:
     return [places] if isinstance(places, str | Path | dict) else list(places)
 
 
+def _results(run: Any) -> "Results":
+    from benchmarks.runs.folder import Results
+
+    return Results(getattr(run, "folder", run))
+
+
 def run(
     out: Place | None = None, dry_run: bool = False, html: Place | None = None, **settings: Any
 ) -> "Results | None":
-    """Train and score one method. Returns the content of `results.json`, or None for a dry run."""
+    """Train and score one method. Returns the content of `results.json`, or None for a dry run.
+
+    On several nodes, or under torchrun or srun, only the first gets it.
+    """
     resolved = resolve(Request.of(**settings))
     with quiet_libraries():
-        from benchmarks.runs.run import Run
+        from benchmarks.runs.run import Run, run_here
 
-        planned = Run(resolved, out)
         if dry_run:
-            show(*planned.plan())
+            show(*Run(resolved, out).plan())
             return None
-        results = planned.carry_out()
+        if not (results := run_here(resolved, out)):
+            return None
     show(*run_report(results, resolved.prices))
     if html or resolved.wandb:
         from benchmarks.scoring.compare import compare_runs
@@ -77,11 +86,19 @@ def study(
         with quiet_libraries():
             from benchmarks.runs.study import run_cells
 
-            failed = [cell for cell in run_cells(each, cells, folder) if cell["error"]]
+            entries = run_cells(each, cells, folder)
+        failed = [cell for cell in entries if cell["error"]]
         failures += [f"{each}, {cell['label']} on {','.join(cell['tasks'])}: {cell['error']}" for cell in failed]
         if len(failed) < len(cells):
             comparisons[each] = compare([folder], against="first", html=folder / "report.html")
             _share(comparisons[each], folder, html, cells[0].settings.wandb)
+            show(
+                *(
+                    f"{cell['label']}, in {folder / cell['run']}"
+                    for cell in entries
+                    if cell["label"].startswith("winner: ")
+                )
+            )
     if failures:
         raise UserError("\n".join([f"{len(failures)} cells failed. The same command tries them again.", *failures]))
     return comparisons
@@ -171,10 +188,9 @@ def merge(
 
 def score(folder: Any, **settings: Any) -> "Results":
     """Score a run's samples again, with any other `metrics` or `extra_metrics`. The run is left as it is."""
-    from benchmarks.runs.folder import Results
     from benchmarks.scoring.tally import key_of, tally
 
-    results, request = Results(getattr(folder, "folder", folder)), Request.of(**settings)
+    results, request = _results(folder), Request.of(**settings)
     tasks = {}  # Extra metrics are code, so those that a run's folder names are not run unless asked for again.
     for name, task in results.settings.tasks.items():
         asked = merged(*(scope for layer in request.layers for scope in scoped(layer, name, results.settings.method)))
@@ -191,9 +207,7 @@ def score(folder: Any, **settings: Any) -> "Results":
 
 def explain(folder: Any, id: str, question: str | None = None) -> dict[str, Any]:
     """Ask a run's model why it chose what it did for one question."""
-    from benchmarks.runs.folder import Results
-
-    results = Results(getattr(folder, "folder", folder))
+    results = _results(folder)
     with quiet_libraries():
         from benchmarks.runs.explain import explanation
 
@@ -203,13 +217,35 @@ def explain(folder: Any, id: str, question: str | None = None) -> dict[str, Any]
     return told
 
 
+def predict(folder: Any, input: Place, out: Place, task: str | None = None) -> Path:
+    """Answer each row of a table with a run's system. Returns the file that was written."""
+    results = _results(folder)
+    with quiet_libraries():
+        from benchmarks.runs.deploy import predict_file
+
+        count = predict_file(results, Path(input), Path(out), task)
+    show(f"Wrote {count:,} predictions to {out}")
+    return Path(out)
+
+
+def export(folder: Any, out: Place) -> Path:
+    """Write a run's model as a plain transformers model. Returns its folder."""
+    results = _results(folder)
+    with quiet_libraries():
+        from benchmarks.runs.export import export_model
+
+        export_model(results, Path(out).resolve())
+    show(f"Exported to {out}")
+    return Path(out)
+
+
 def data(**settings: Any) -> None:
     """Fetch and check a task's data, count its rows and show a prompt."""
     resolved = resolve(Request.of(**settings))
     with quiet_libraries():
         from benchmarks.runs.run import load_data
         from datamodules.files.tensors import read_vectors
-        from datamodules.task import named_class
+        from datamodules.sources.choose import named_class
 
         module = load_data(resolved)
     for name, task in module.tasks.items():

@@ -9,14 +9,14 @@ from typing import Any
 from benchmarks.layers import Layer, assignment, built_in, flattened, merged, nested, read_yaml, validated
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
-from datamodules.settings import PromptSettings, TaskSettings
+from datamodules.settings import FormatSettings, PromptSettings, TaskSettings
 from lit_modules.adapters.card import FEATURE_KEYS, LOADING_KEYS, PROMPT_KEYS, Card, read_card
 from lit_modules.settings import Endpoint, SystemSettings
 
 SECTIONS = ("tasks", "methods", "profiles", "studies")
 KEYS = {*RunSettings.model_fields, *TaskSettings.model_fields, *SECTIONS, "about"}
 LANGUAGE_MODEL = "lit_modules.llm.module:LanguageModel"
-PATH_KEYS = ("photos",)
+PATH_KEYS = ("photos", "catalogue")
 FLOORS_ONLY = "lit_modules.baselines.floors:Floor"
 
 
@@ -84,7 +84,7 @@ class Request:
     def _check_scope(self, layer: Layer) -> None:
         for key in layer.keys() - KEYS:
             raise unknown("setting", key, KEYS)
-        for section, kind, needs in (("tasks", "task", "source"), ("methods", "method", "module")):
+        for section, kind, needs in (("tasks", "task", "format"), ("methods", "method", "module")):
             known = [name for name, entry in self.declared(section).items() if needs in entry]
             for name, entry in _section(layer, section).items():
                 if name not in known:
@@ -133,7 +133,11 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
     if not tasks:
         raise UserError(f"Name a task with --task: {', '.join(request.declared('tasks'))}.")
     profile = request.profile()
-    method = request.chosen("method") or (card.method if card else _default_method(request, tasks[0]))
+    method = (
+        request.chosen("method")
+        or (request.chosen("predictions") and "predictions")
+        or (card.method if card else _default_method(request, tasks[0]))
+    )
     method = _pick(request, "methods", "method", method)
     keep_out = [name for name in sorted(names(request.chosen("keep_out"))) if name not in tasks]
 
@@ -147,6 +151,8 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
         asked = merged(*(scope for layer in request.layers for scope in scoped(layer, task, method)))
         brought = _brought_by(card, task, asked) if card else {}
         values = merged(presets, brought, asked)
+        kind = values["format"].get("kind") if isinstance(values.get("format"), dict) else None
+        values = merged(built_in()["kinds"].get(str(kind), {}), values)
         own = {key: values.pop(key) for key in list(values) if key in TaskSettings.model_fields}
         own["data"] = (
             own.get("data", "demo") if own.get("data", "demo") in ("demo", "official") else _absolute(own["data"])
@@ -154,6 +160,7 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
         task_settings[task] = validated(
             TaskSettings, own | {key: _absolute(own[key]) for key in PATH_KEYS if own.get(key)}
         )
+        task_settings[task] = _with_labels(task_settings[task])
         if task in tasks:
             shared[task] = values | {"method": method}
     values = _agreed(shared) | {
@@ -164,6 +171,18 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
     }
     settings = validated(RunSettings, values | {"tasks": task_settings})
     return _checked(settings, request, card)
+
+
+def _with_labels(settings: TaskSettings) -> TaskSettings:
+    """A task that lists no labels has those of its table."""
+    if settings.format.labels or settings.format.kind not in ("label", "tags"):
+        return settings
+    if not Path(settings.data).is_file():
+        raise UserError("This task lists no format.labels. List them, or give it a table with --data FILE.")
+    from datamodules.sources.choose import table_layout
+
+    found = {"kind": settings.format.kind, "labels": table_layout(settings).labels_in(Path(settings.data))}
+    return settings.model_copy(update={"format": validated(FormatSettings, found, "format.")})
 
 
 def _default_method(request: Request, task: str) -> str:
@@ -233,6 +252,12 @@ def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunS
                 f"--adapter trains nothing, so --{flag.replace('_', '-')} conflicts with it. Leave one out."
             )
         changes["adapter"] = str(Path(settings.adapter).expanduser().resolve())
+    if settings.predictions:
+        if settings.learns or settings.module == LANGUAGE_MODEL or card:
+            raise UserError("--predictions scores a file and runs no model. Leave --method and --adapter out.")
+        changes["predictions"] = _absolute(settings.predictions)
+    if settings.strategy == "fsdp" and (settings.load_in_8bit or not settings.module.startswith("lit_modules.llm.")):
+        raise UserError("fsdp shards the frozen weights of an unquantised causal model. Use --strategy ddp.")
     if (api := settings.summaries.api) and api not in settings.endpoints:
         validated(Endpoint, {"url": api}, "summaries.api.")
     if settings.api:

@@ -10,6 +10,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from benchmarks.failures import explained
+
 LIBRARIES = (
     "lightning.pytorch",
     "lightning.fabric",
@@ -24,12 +26,24 @@ LIBRARIES = (
 def _console(stderr: bool) -> Console:
     # Markup stays off, so that brackets in a user's text are printed as they are.
     on_screen = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=None if on_screen else 200)
+    return Console(
+        stderr=stderr,
+        quiet=_is_follower(),
+        markup=False,
+        emoji=False,
+        highlight=False,
+        width=None if on_screen else 200,
+    )
 
 
 def show(*things: Any) -> None:
     for thing in things:
         _console(stderr=False).print(thing, soft_wrap=isinstance(thing, str))
+
+
+def _is_follower() -> bool:
+    """Of a run's processes, only the first speaks."""
+    return "lit_modules.world" in sys.modules and sys.modules["lit_modules.world"].rank() > 0
 
 
 def note(text: str) -> None:
@@ -45,7 +59,7 @@ def progress_bar() -> Progress:
         TimeRemainingColumn(),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=console.quiet or not console.is_terminal,
         refresh_per_second=2,
     )
 
@@ -61,7 +75,7 @@ def quiet_libraries() -> Iterator[None]:
         lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
     )
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), explained():
             for logger in levels:
                 logger.setLevel(logging.ERROR)
             yield

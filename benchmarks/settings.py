@@ -10,7 +10,19 @@ from lit_modules.settings import SystemSettings
 Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 """Safe as a part of a folder's name."""
 
-OPERATIONAL_KEYS = {"wandb", "requests", "prices", "endpoints", "profile", "study_scale", "merging"}
+OPERATIONAL_KEYS = {
+    "wandb",
+    "requests",
+    "prices",
+    "endpoints",
+    "profile",
+    "study_scale",
+    "merging",
+    "shortlist",
+    "devices",
+    "num_nodes",
+    "strategy",
+}
 """These change no sample, so they may differ when a run is resumed."""
 
 
@@ -30,6 +42,8 @@ class RunSettings(SystemSettings):
     """Further tasks whose test products are never trained on."""
     tasks: dict[str, TaskSettings]
     study_scale: PositiveFloat = 1.0
+    shortlist: list[str] = []
+    """The models of the study `shortlist`, unless --model names them."""
     prices: Prices = Prices()
     wandb: str | None = None
 

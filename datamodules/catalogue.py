@@ -33,7 +33,7 @@ def title_key(title: str) -> str:
 
 def terms(title: str) -> list[str]:
     """Words, and for scripts without spaces, characters and their pairs."""
-    found = []
+    found: list[str] = []
     for number, text in enumerate(UNSPACED.split(title_key(title))):
         found += [*text, *map("".join, pairwise(text))] if number % 2 else text.split()
     return found

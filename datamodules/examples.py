@@ -32,8 +32,14 @@ class Examples:
         self.dataset = dataset
 
     @classmethod
-    def write(cls, examples: Iterable[Example], path: Path) -> "Examples":
-        from datasets import Dataset, Features, Value
+    def open(cls, path: Path) -> "Examples":
+        from datasets import Dataset
+
+        return cls(Dataset.from_file(str(path)))
+
+    @staticmethod
+    def write(examples: Iterable[Example], path: Path) -> None:
+        from datasets import Features, Value
         from datasets.arrow_writer import ArrowWriter
 
         features = Features({column: Value("string") for column in ("id", "group", "digest", "example")})
@@ -42,7 +48,6 @@ class Examples:
                 text = json.dumps(vars(example))
                 writer.write({"id": example.id, "group": example.group, "digest": digest(text), "example": text})
             writer.finalize()
-        return cls(Dataset.from_file(str(path)))
 
     def pick(self, ids: Iterable[str]) -> "Examples":
         position = {id_: row for row, id_ in enumerate(self.column("id"))}

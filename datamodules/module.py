@@ -62,7 +62,7 @@ class ShopDataModule(LightningDataModule):
         if self.tasks:
             return
         every = {
-            name: Task(name, settings, self.split_seed, self.seed)
+            name: Task(name, settings, self.split_seed, self.seed).read_index()
             for name, settings in {**self.keep_out, **self.settings}.items()
         }
         tasks = {name: every[name] for name in self.settings}

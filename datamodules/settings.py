@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_serializer
 
+MOST_LABELS = 200
 Size = PositiveInt | Literal["all"]
 
 
@@ -57,9 +58,16 @@ class FormatSettings(Section):
     labels: list[str] = []
     """The labels, or the entity types of a tagging task."""
 
+    @field_validator("labels")
+    @classmethod
+    def _are_distinct(cls, labels: list[str]) -> list[str]:
+        if len({label.strip().casefold() for label in labels} - {""}) < len(labels) or len(labels) > MOST_LABELS:
+            raise ValueError(f"labels must differ in more than letter case, not be empty, and be {MOST_LABELS} at most")
+        return labels
+
 
 class TaskSettings(Section):
-    source: str
+    source: str = "datamodules.sources.table:TableSource"
     """The reader, as `module:Class`."""
     format: FormatSettings
     prompt: PromptSettings
@@ -91,7 +99,17 @@ class TaskSettings(Section):
     seed_items: PositiveInt = 5
     history: PositiveInt | None = None
     """How many of the latest purchases a prompt shows."""
-    hashed_when_set = ("field_tokens", "dataset", "photos", "candidates", "negatives", "split", "seed_items", "history")
+    test_on: Literal["test", "validation"] = "test"
+
+    columns: dict[str, str] = {}
+    """For a table: the header of each column that has another name than ours."""
+    catalogue: str | None = None
+    """For a table of orders: the table of products."""
+    date_format: str | None = None
+    hashed_when_set = (
+        *("field_tokens", "dataset", "photos", "candidates", "negatives", "split", "seed_items", "history"),
+        *("test_on", "columns", "catalogue", "date_format"),
+    )
 
     @field_validator("locale")
     @classmethod

@@ -41,6 +41,8 @@ def pools(index: pd.DataFrame, split_seed: int) -> dict[str, pd.DataFrame]:
     """Every usable row of each split. No group lies in two of them."""
     train, validation, test = (index[index["split"] == split] for split in SPLITS)
     train, validation = without(train, "group", test["group"]), without(validation, "group", test["group"])
+    if "content" in index:
+        train, validation = without(train, "content", test["content"]), without(validation, "content", test["content"])
     if validation.empty:
         groups = shuffled(train[["group"]].drop_duplicates(), split_seed, by="group")["group"]
         count = min(max(1, round(VALIDATION_SHARE * len(groups))), MOST_VALIDATION_GROUPS, len(groups) - 1)

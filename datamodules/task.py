@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import pandas as pd
@@ -12,20 +11,16 @@ from datamodules import splits
 from datamodules.catalogue import Catalogue
 from datamodules.errors import UserError
 from datamodules.examples import Example, Examples
+from datamodules.files.derived import derived_file
 from datamodules.formats import make_format
+from datamodules.formats.items import ItemFormat
 from datamodules.hashing import digest
 from datamodules.item_prompts import Dress, item_view
 from datamodules.prompts import Part, Parts, Prompt, question
 from datamodules.settings import TaskSettings
 from datamodules.sources.base import Source
+from datamodules.sources.choose import open_source
 from datamodules.sources.questions import Questions
-
-
-def named_class(name: str) -> Any:
-    try:
-        return resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"Cannot import '{name}': {error}. Write it as package.module:Class.") from error
 
 
 class Task:
@@ -37,18 +32,24 @@ class Task:
     def __init__(self, name: str, settings: TaskSettings, split_seed: int, seed: int = 0) -> None:
         self.name, self.settings, self.split_seed, self.seed = name, settings, split_seed, seed
         self.format = make_format(settings.format)
-        self.source: Source = named_class(settings.source)(settings)
-        self.source.split_seed, self.learn_from = split_seed, "train"
+        self.learn_from = "train"
+
+    def read_index(self) -> "Task":
+        """Until this is called, the task can only build prompts and parse answers."""
+        name, split_seed = self.name, self.split_seed
+        self.source: Source = open_source(self.settings)
+        self.source.split_seed = split_seed
         index = self.source.index()
         self.pools = splits.pools(index, split_seed)
         self.leaks = len(index) - sum(map(len, self.pools.values()))
         """Rows left out because they would give a held-out answer away."""
-        if self.pools["test"].empty:
-            raise UserError(f"{self.source.path} has no test rows for {name}. Add some, or choose other data.")
+        if self.pools[tested := self.settings.test_on].empty:
+            raise UserError(f"{self.source.path} has no {tested} rows for {name}. Add some, or choose other data.")
+        return self
 
     @property
     def has_items(self) -> bool:
-        return isinstance(self.source, Questions)
+        return isinstance(self.format, ItemFormat)
 
     @property
     def catalogue(self) -> Catalogue:
@@ -71,23 +72,37 @@ class Task:
     def load(self, train: pd.DataFrame, validation_size: int, scratch: Path) -> None:
         """Read the rows `train`, a validation sample and the test sample."""
         validation = splits.sample(self.pools["validation"], validation_size, self.split_seed)
-        test = splits.sample(self.pools["test"], self.settings.limit, self.split_seed)
-        rows = pd.concat([train, validation, test])
-        known = {row.id: (row.group, [row.item] if pd.notna(row.item) else []) for row in rows.itertuples()}
-        examples = Examples.write(
-            (
-                Example(self.name, id_, known[id_][0], fields, known[id_][1], target)
-                for id_, fields, target in self.source.read(rows)
-            ),
-            scratch,
-        )
+        test = splits.sample(self.pools[self.settings.test_on], self.settings.limit, self.split_seed)
+        rows = pd.concat([train, validation, test]).drop_duplicates("id")
+
+        def write(path: Path) -> Path:
+            known = {row.id: (row.group, [row.item] if pd.notna(row.item) else []) for row in rows.itertuples()}
+            read = self.source.read(rows)
+            Examples.write(
+                (Example(self.name, id_, known[id_][0], fields, known[id_][1], target) for id_, fields, target in read),
+                path,
+            )
+            return path
+
+        if files := self.source.slow_files():
+            key = [
+                self.name,
+                self.settings.model_dump(include={"source", "locale", "format"}),
+                digest(rows["id"].tolist()),
+            ]
+            examples = Examples.open(derived_file(files, key, write))
+        else:
+            examples = Examples.open(write(scratch))
         self.train = examples.pick(train["id"])
         self.validation = examples.pick(validation.sort_values(["group", "id"])["id"])
         self.test = examples.pick(test.sort_values(["group", "id"])["id"])
 
     @cached_property
+    def shots(self) -> list[Example]:
+        return self.train.take(range(self.settings.shots)) if self.settings.shots else []
+
     def _shots(self) -> tuple[tuple[Parts, ...], tuple[Parts, ...]]:
-        shots = self.train.take(range(self.settings.shots))
+        shots = self.shots
         answers = tuple((Part(self.answer(shot), may_cut=not self.format.constrains),) for shot in shots)
         return tuple(map(self.question, shots)), answers
 
@@ -97,7 +112,7 @@ class Task:
         return question(self.settings.prompt, example)
 
     def prompt(self, example: Example, dress: Dress | None = None) -> Prompt:
-        wording, (questions, answers) = self.settings.prompt, self._shots
+        wording, (questions, answers) = self.settings.prompt, self._shots()
         return Prompt(wording.instruction.strip(), (*questions, self.question(example, dress)), answers, wording.cue)
 
     def answer(self, example: Example) -> str:
@@ -107,16 +122,25 @@ class Task:
         items = [self.catalogue.fingerprint] if self.has_items else []
         return digest([self.train.fingerprint(), self.test.fingerprint(), *items])
 
+    def counted_fingerprint(self) -> str:
+        """Of what floors count, which reaches beyond the chosen training rows."""
+        pool = self.pools["train"]
+        if "label" in pool:
+            return digest(pool["label"].value_counts().to_dict())
+        return digest([pool[name].tolist() for name in ("tokens", "tags")] if "tags" in pool else None)
+
     def summary(self) -> dict[str, Any]:
         """How many rows are used of how many, and a fingerprint of those used."""
         chosen = {"train": self.train, "validation": self.validation, "test": self.test}
         return {
             "leaks_removed": self.leaks,
-            **({"counts": dict(self.catalogue.counts)} if self.has_items else {}),
+            "counts": self.source.counts | (self.catalogue.counts if self.has_items else {}),
             **{
                 split: {
                     "used": len(rows),
-                    "available": len(self.pools[self.learn_from if split == "train" else split]),
+                    "available": len(
+                        self.pools[{"train": self.learn_from, "test": self.settings.test_on}.get(split, split)]
+                    ),
                     "fingerprint": rows.fingerprint(),
                 }
                 for split, rows in chosen.items()

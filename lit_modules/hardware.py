@@ -20,7 +20,9 @@ def spare_memory() -> None:
 def device_of(settings: SystemSettings) -> torch.device:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise UserError("PyTorch sees no GPU. Install a CUDA build of torch, or use --set device=cpu.")
-    return torch.device("cuda:0" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+    if settings.device == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
 
 
 def dtype_of(settings: SystemSettings) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 
+from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.hashing import draw
 from datamodules.module import Step
 from datamodules.task import Task
+from lit_modules import world
 from lit_modules.quantization import bitsandbytes
 from lit_modules.settings import TRAINING_KEYS, SystemSettings
 from lit_modules.system import System
@@ -47,14 +50,23 @@ class Learner(System):
         self.validation_metrics: Mapping[str, Metric] = {}
         self.validation_loss = MeanMetric()
         self.history: list[dict[str, float]] = []
+        self._sharded = False
         self.steps = 0
         self.steps_done = 0
         self.train_rows: int | None = None
         """If set, this stage learns from only the first so many training examples."""
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
-        """Parts whose sum is the mean loss of `examples`."""
+        """Parts whose sum is the mean loss of `examples`. Calling `shard` makes it a sum over all processes."""
         raise NotImplementedError
+
+    def shard(self, count: int) -> Sequence[int]:
+        """Which of a training step's examples this process takes. A learner that never asks does all of them."""
+        if not self.training or world.size() == 1:
+            return range(count)
+        self._sharded = True
+        torch.manual_seed(draw(f"{torch.initial_seed()}/{world.rank()}", 0))  # Else all would drop the same units.
+        return world.own(range(count))
 
     def recipes(self) -> list[dict[str, Any]]:
         """For each stage of training, what determines its weights besides the base, the examples and the prompt."""
@@ -100,17 +112,38 @@ class Learner(System):
         for group in optimizer.optimizer.param_groups:
             group["lr"] = rate
         total = torch.zeros((), device=self.device)
-        for loss in self.losses(step.examples):
-            self.manual_backward(loss)
-            total += loss.detach()
+        # Processes have unequal numbers of packs, so gradients are exchanged once, after the last.
+        with getattr(self.trainer.strategy, "block_backward_sync", nullcontext)():
+            for loss in self.losses(step.examples):
+                self.manual_backward(loss)
+                total += loss.detach()
         weights = [weight for group in optimizer.optimizer.param_groups for weight in group["params"]]
-        torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm, foreach=True)
+        if world.size() > 1:
+            total = self._exchange(total, weights)
+        norm = torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm, foreach=True)
+        if not (total + norm).isfinite():
+            raise UserError(
+                f"The loss is {total.item()} and the gradient's norm {norm.item()} at step {step.number + 1}. "
+                "Lower learning_rate."
+            )
         optimizer.step()
         optimizer.zero_grad()
         self.steps_done = step.number + 1
         self._record({"train/loss": total.item(), "train/learning_rate": rate})
 
+    def _exchange(self, loss: Tensor, weights: list[Tensor]) -> Tensor:
+        """Sum the gradients over the processes. Returns the step's loss."""
+        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+        flat = torch.cat([own.flatten() for own in (loss, *gradients)])
+        flat = self.trainer.strategy.reduce(flat, reduce_op="sum") / (1 if self._sharded else world.size())
+        for weight, gradient in zip(weights, flat[1:].split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = gradient.view_as(weight)
+        return flat[0]
+
     def validation_step(self, step: Step, index: int) -> None:
+        # Sharded weights need every process in every pass. Otherwise processes take chunks in turn.
+        if self.settings.strategy != "fsdp" and index % world.size() != world.rank():
+            return
         task, examples = self.tasks[step.examples[0].task], step.examples
         self.validation_loss.update(torch.stack(list(self.losses(examples))).sum(), len(examples))
         answers = self.answer(task, examples)[: len(examples)]

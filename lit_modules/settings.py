@@ -148,6 +148,11 @@ class SystemSettings(Section):
     model: str | None = None
     revision: str | None = None
     adapter: str | None = None
+    predictions: str | None = None
+    devices: Annotated[int, Field(ge=1, le=64)] = 1
+    """Per node."""
+    num_nodes: PositiveInt = 1
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     load_in_8bit: bool = False
@@ -185,6 +190,7 @@ class SystemSettings(Section):
     requests: RequestSettings = RequestSettings()
 
     hashed_when_set = (
+        "predictions",
         *("keep_epoch", "patience", "search", "stages", "fusion", "features", "bundler", "summaries", "split_photos"),
     )
 

@@ -7,17 +7,40 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
+from lit_modules import world
 from lit_modules.hardware import device_of
 from lit_modules.settings import SystemSettings
 
 
+def _placement(settings: SystemSettings, together: bool) -> dict[str, Any]:
+    if not together:
+        device = device_of(settings)
+        return {"devices": [device.index] if device.type == "cuda" else 1, "plugins": [LightningEnvironment()]}
+    if settings.strategy == "fsdp":  # Lightning's FSDPStrategy would need a GPU.
+        strategy: Any = ModelParallelStrategy(data_parallel_size=world.size(), tensor_parallel_size=1)
+    else:
+        strategy = DDPStrategy(broadcast_buffers=False)
+    return {
+        "devices": settings.devices,
+        "num_nodes": settings.num_nodes,
+        "strategy": strategy,
+        "plugins": [world.environment()],
+    }
+
+
 @contextmanager
-def trainer_for(settings: SystemSettings, callback: Callback, **options: Any) -> Iterator[Trainer]:
+def trainer_for(
+    settings: SystemSettings, callback: Callback, together: bool = False, **options: Any
+) -> Iterator[Trainer]:
+    """Unless `together`, the process works alone, whatever others there are."""
     on_interrupt = signal.getsignal(signal.SIGINT)
     trainer = Trainer(
         accelerator=device_of(settings).type,
-        devices=1,
+        **_placement(settings, together and world.size() > 1),
+        use_distributed_sampler=False,
         precision="32-true",  # Systems cast for themselves: `bf16-true` would round rotary tables and LoRA weights.
         inference_mode=False,  # An 8-bit layer keeps tensors from validation for training.
         callbacks=[callback],

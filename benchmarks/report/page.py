@@ -73,12 +73,15 @@ def _gallery(comparison: Comparison, task: str) -> list[dict[str, Any]]:
     """The questions of the run that shows the most of them, with each system's picks by candidate number."""
     entries = comparison.headlines(task)
     galleries = [entry.runs[0].gallery(entry.task) for entry in entries]
-    questions = {own["id"]: own | {"answers": {}} for own in max(galleries, key=lambda own: len(json.dumps(own)))}
+    questions: dict[str, Any] = {
+        own["id"]: own | {"answers": {}} for own in max(galleries, key=lambda own: len(json.dumps(own)))
+    }
     for question in questions.values():
         question["candidates"] = [item | {"label": f"#{n}"} for n, item in enumerate(question["candidates"], start=1)]
     for entry in entries if questions else ():
         for sample in entry.runs[0].samples():
-            if key_of(sample) == key_of(entry.results[0]) and (question := questions.get(sample["id"])):
+            if key_of(sample) == key_of(entry.results[0]) and sample["id"] in questions:
+                question = questions[sample["id"]]
                 labels = {None: "(invented)"} | {item["id"]: item["label"] for item in question["candidates"]}
                 picks = sample["prediction"] if isinstance(sample["prediction"], list) else [sample["prediction"]]
                 shown = [(labels.get(id_, "(other)"), id_ == sample["target"]) for id_ in picks[:20]]

@@ -12,6 +12,7 @@ from benchmarks.report.terminal import grid, price_per_thousand, with_interval
 from benchmarks.scoring.compare import Comparison, Pair
 from benchmarks.scoring.systems import Entry
 from benchmarks.settings import Prices
+from datamodules.files.tables import inert
 
 Row = dict[str, Any]
 """A cell is text, a number, an estimate or None."""
@@ -178,10 +179,6 @@ def flat_rows(comparison: Comparison, prices: Prices | None) -> Sheet:
 
 
 def comma_separated(comparison: Comparison, prices: Prices | None) -> str:
-    def inert(cell: Any) -> Any:
-        """A spreadsheet would run text that starts like a formula."""
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
     sheet, text = flat_rows(comparison, prices), io.StringIO()
     header = sheet.header
     lines: list[list[Any]] = [header, *([row.get(name) for name in header] for row in sheet.rows)]

@@ -79,9 +79,15 @@ def run_report(run: Any, prices: Prices) -> Iterator[Any]:
             ),
         )
         first = results[0]
-        if "f1" in metrics:
+        if "by_class" in first:
             yield grid(
-                [f"type ({first['system']})", "precision", "recall", "f1", "spans"],
+                [
+                    f"{'type' if 'f1' in metrics else 'label'} ({first['system']})",
+                    "precision",
+                    "recall",
+                    "f1",
+                    "support",
+                ],
                 (
                     [kind, *(f"{row[name]:.3f}" for name in ("precision", "recall", "f1")), row["support"]]
                     for kind, row in first["by_class"].items()

@@ -1,6 +1,7 @@
 """From settings to checkpoints: each stage and each point of a search is trained once."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from datamodules.errors import UserError
 from datamodules.files.cache import atomic, cache_folder
 from datamodules.hashing import digest
 from datamodules.module import ShopDataModule
-from lit_modules.adapters.card import FILE, PROMPT_KEYS, Base, Card, read_card
+from lit_modules import world
+from lit_modules.adapters.card import FILE, PROMPT_KEYS, Base, Card, read_card, weights_hash
 from lit_modules.features.summaries import wanted_fields
 from lit_modules.learner import Learner
 from lit_modules.pretrained import Pretrained
@@ -21,7 +23,7 @@ from lit_modules.settings import SystemSettings
 
 def planned_cards(system: Learner, data: ShopDataModule, base: Pretrained | None) -> list[Card]:
     """One for each stage."""
-    settings, cards, more = system.settings, list[Card](), {}
+    settings, cards, more = system.settings, list[Card](), dict[str, object]()
     if settings.keeps_best:
         if not any(len(task.validation) for task in data.tasks.values()):
             raise UserError(
@@ -57,13 +59,11 @@ def train_once(system: Learner, data: ShopDataModule, cards: Sequence[Card]) -> 
     """Leave `system` with the weights of the last card's checkpoint, training only the stages that nobody has."""
     *earlier, card = cards
     folder = card.folder()
-    with FileLock(cache_folder("locks") / digest(str(folder))):
-        if (folder / FILE).exists():
+    with nullcontext() if world.rank() else FileLock(cache_folder("locks") / digest(str(folder))):
+        if stored := world.from_first(lambda: _stored(folder)):
             note(f"Using the checkpoint {folder}")
             system.restore(folder)
-            return read_card(folder)
-        if folder.exists():
-            raise UserError(f"{folder} has lost its {FILE}. Delete the folder to train again.")
+            return stored
         parent, state = train_once(system, data, earlier) if earlier else None, resume_file(card)
         system.enter(len(earlier))
         card = card.model_copy(update={**fit(system, data, state), "features": system.features()})
@@ -72,11 +72,29 @@ def train_once(system: Learner, data: ShopDataModule, cards: Sequence[Card]) -> 
             card.history = [*parent.history, *({**row, "step": done + row["step"], "stage": 2} for row in card.history)]
             card.fit_seconds += parent.fit_seconds
             card.peak_memory_mb = max(card.peak_memory_mb, parent.peak_memory_mb)
+        return world.from_first(lambda: _store(system, card))
+
+
+def _stored(folder: Path) -> Card | None:
+    if not folder.exists():
+        return None
+    if not (folder / FILE).exists():
+        raise UserError(f"{folder} has lost its {FILE}. Delete the folder to train again.")
+    if (card := read_card(folder)).weights not in (None, weights_hash(folder)):
+        raise UserError(f"The weights in {folder} are damaged or were changed. Delete the folder to train again.")
+    return card
+
+
+def _store(system: Learner, card: Card) -> Card:
+    folder = card.folder()
+    # A run with another cache, and so with other locks, may have finished the same training first.
+    if not folder.exists():
         with atomic(folder) as draft:
             draft.mkdir()
             system.save(draft)
+            card.weights = weights_hash(draft)
             card.write(draft)
-        state.unlink(missing_ok=True)
+    resume_file(card).unlink(missing_ok=True)
     return card
 
 

@@ -7,6 +7,7 @@ from benchmarks.runs.folder import Results
 from benchmarks.runs.reopen import reopened
 from datamodules.errors import UserError
 from datamodules.prompts import Part
+from lit_modules.features.summaries import ItemSteps
 from lit_modules.llm.module import LanguageModel
 
 QUESTION = "You chose {title}. What pattern do the items form, and why does this one fit it?"
@@ -20,13 +21,14 @@ def explanation(results: Results, id_: str, question: str | None) -> dict[str, A
         raise UserError(f"{results.folder} is not a run of a local language model on bundles or reranking.")
     if not (sample := next((own for own in samples if own["id"] == id_ and own["valid"]), None)):
         raise UserError(f"The run answered no question with the id '{id_}'. Its ids are like '{samples[0]['id']}'.")
-    run = reopened(results)
-    system, task = run.system, run.data.tasks[sample["task"]]
+    system = reopened(results)
+    task = system.tasks[sample["task"]]
     assert isinstance(system, LanguageModel)
     system.on_predict_start()
     ranking = sample["prediction"] if isinstance(sample["prediction"], list) else [sample["prediction"]]
     item, example = next(filter(None, ranking)), task.test.pick([id_]).take([0])[0]
     title_of = dict(zip(example.fields["candidate_ids"], example.fields["candidates"], strict=True))
+    ItemSteps(system.settings).describe(task, [example, *task.shots], must_have_photos=False)
     shown, said = system.asked_about(example, item)
     first, asked = task.prompt(shown, system.dress), question or QUESTION.replace("{title}", title_of[item])
     prompt = replace(first, questions=(*first.questions, (Part(asked),)), answers=(*first.answers, (Part(said),)))

@@ -1,7 +1,7 @@
 """Training that can be interrupted."""
 
-import math
 import time
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ from benchmarks.console import progress_bar
 from benchmarks.runs.meter import Meter
 from benchmarks.scoring.metrics import Measure
 from benchmarks.scoring.validation import TaskMetric
-from datamodules.errors import UserError
 from datamodules.files.cache import atomic
 from datamodules.module import ShopDataModule
+from lit_modules import world
 from lit_modules.learner import Learner
 from lit_modules.trainer import trainer_for
 
@@ -31,12 +31,14 @@ def fit(system: Learner, data: ShopDataModule, state: Path) -> dict[str, Any]:
     system.validation_metrics = {name: TaskMetric(Measure(task.settings)) for name, task in validated.items()}
     with Meter() as meter, progress_bar() as bar:
         torch.manual_seed(system.settings.seed)
-        system.start_learning()
+        with world.first_then_others():
+            system.start_learning()
         keeper = _Keeper(system, state, data.steps_per_epoch, meter, bar)
         data.first_step = system.steps_done
         with trainer_for(
             system.settings,
             keeper,
+            together=True,
             max_epochs=system.settings.epochs - system.steps_done // data.steps_per_epoch,
             reload_dataloaders_every_n_epochs=1,
             limit_val_batches=None if validated else 0,
@@ -45,6 +47,15 @@ def fit(system: Learner, data: ShopDataModule, state: Path) -> dict[str, Any]:
         trainer.strategy.optimizers = []  # Their state is as large as twice the trained weights.
         keeper.take_weights(keeper.best.get("weights", {}))
         return {**keeper.cost(), "history": system.history, "validation_score": keeper.best.get("score", [None])[0]}
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    """Training starts over if the file is damaged. torch.load alone would not look at its checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {} if archive.testzip() else torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:
+        return {}
 
 
 class _Keeper(Callback):
@@ -59,7 +70,7 @@ class _Keeper(Callback):
             bar,
         )
         self.next_save = 0.0
-        self.saved = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
+        self.saved = world.from_first(lambda: _read_state(path))
         self.best: dict[str, Any] = self.saved.pop("best", {})
         """The `score`, `epoch` and `weights` to keep. Without weights, the last are kept."""
         if self.saved:
@@ -95,8 +106,6 @@ class _Keeper(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         loss = self.system.history[-1]["train/loss"]
-        if not math.isfinite(loss):
-            raise UserError(f"The loss is {loss} at step {self.system.steps_done}. Lower learning_rate.")
         self.bar.update(self.row, advance=1, description=f"Training, loss {loss:.3f}")
         if self.system.steps_done % self.steps_per_epoch:  # An epoch's last step is saved after validation.
             self._save(trainer)
@@ -120,7 +129,7 @@ class _Keeper(Callback):
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        if (start := time.monotonic()) < self.next_save:
+        if world.rank() or (start := time.monotonic()) < self.next_save:
             return
         state = {
             "weights": {name: weight.detach() for name, weight in self.system.trainable().items()},

@@ -15,7 +15,7 @@ from benchmarks.layers import flattened, merged, read_yaml, validated
 from benchmarks.scoring.metrics import Sample
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, first_line
-from datamodules.files.cache import atomic, write_json, write_text
+from datamodules.files.cache import atomic, read_checked, write_checked, write_json, write_text
 from datamodules.hashing import digest
 
 FORMAT = 1
@@ -89,15 +89,15 @@ class RunFolder:
             raise UserError(f"{self.path} is a file. {cure}")
         if self.finished:
             results = Results(self.path)
-            inputs = {key: results.get(key) for key in self.inputs}
-        elif (self.progress / "inputs.json").exists():
-            inputs = json.loads((self.progress / "inputs.json").read_bytes())
+            inputs = {key: results[key] for key in self.inputs if key in results}
+        elif begun := read_checked(self.progress / "inputs.json"):
+            inputs = begun
         elif any((self.path / name).exists() for name in (CONFIG, SAMPLES)) or any(self.progress.glob("[!.]*")):
             raise UserError(f"{self.path} holds files that this run would overwrite. {cure}")
         else:
             return
         # Settings come first, since a changed setting often changes the inputs too.
-        pairs = [(inputs, self.inputs)]
+        pairs = [(inputs, {key: self.inputs.get(key) for key in inputs})]  # An older run may record fewer.
         if (self.path / CONFIG).exists():
             pairs.insert(0, (_saved_settings(self.path).identity(), self.settings.identity()))
         for before, now in ((flattened(old), flattened(new)) for old, new in pairs):
@@ -120,7 +120,11 @@ class RunFolder:
             raise UserError(f"Another process is working in {self.path}. Wait for it to end.") from error
         with lock:
             if not self.finished:
-                write_json(self.progress / "inputs.json", self.inputs)
+                for draft in (
+                    own for name in (CONFIG, SAMPLES, RESULTS, GALLERY) for own in self.path.glob(f".{name}.{'?' * 8}")
+                ):
+                    draft.unlink()  # Left by a run that was killed.
+                write_checked(self.progress / "inputs.json", self.inputs)
                 write_text(
                     self.path / CONFIG,
                     yaml.safe_dump(self.settings.as_config(), sort_keys=False, allow_unicode=True),

@@ -1,8 +1,11 @@
 """One run: a method and the floors, on one task or a mix."""
 
 import gc
+import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -13,20 +16,23 @@ from benchmarks.report.terminal import rows_line
 from benchmarks.runs.checkpoints import best_of_search, planned_cards, search_points, train_once
 from benchmarks.runs.folder import Results, RunFolder, default_folder
 from benchmarks.runs.gallery import gallery
+from benchmarks.runs.launch import launch
 from benchmarks.runs.predict import Predictions
 from benchmarks.scoring.extras import ExtraMetric
 from benchmarks.scoring.metrics import Measure
 from benchmarks.scoring.tally import tally
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError
+from datamodules.hashing import digest_file
 from datamodules.item_prompts import FROM_PHOTO
 from datamodules.module import ShopDataModule
-from datamodules.task import named_class
+from datamodules.sources.choose import named_class
+from lit_modules import world
 from lit_modules.adapters.card import Base, Card, read_card, weights_hash
 from lit_modules.baselines.api import ApiModel
 from lit_modules.baselines.floor_names import floor_class
 from lit_modules.baselines.floors import Floor
-from lit_modules.features.summaries import describe_items, no_photos, wanted_fields
+from lit_modules.features.summaries import ItemSteps, no_photos, wanted_fields
 from lit_modules.hardware import device_of, dtype_of, spare_memory
 from lit_modules.learner import Learner
 from lit_modules.pretrained import Pretrained, locate
@@ -68,15 +74,41 @@ def base_of(settings: RunSettings, wanted: Base | None) -> Pretrained:
     return base
 
 
+def system_class(settings: RunSettings) -> type[System]:
+    kind = ApiModel if settings.api else named_class(settings.module)
+    if not (isinstance(kind, type) and issubclass(kind, System)):
+        raise UserError(f"{settings.module} must be a subclass of lit_modules.system.System.")
+    return kind
+
+
+def run_here(settings: RunSettings, out: str | Path | None) -> Results | None:
+    """Only the first process of the first node gets the results."""
+    if world.was_launched():
+        return run_as_one_of_several(settings, out)
+    if settings.num_nodes > 1:  # Every node must join, even if the run turns out to be finished.
+        folder = Path(out) if out else default_folder(settings.model_copy(update={"dtype": dtype_of(settings)}))
+        launch(settings, folder)
+        return Results(folder) if os.environ["NODE_RANK"] == "0" else None
+    return Run(settings, out).carry_out()
+
+
+def run_as_one_of_several(settings: RunSettings, out: str | Path | None) -> Results | None:
+    with world.joined(settings):
+        with world.first_then_others():
+            run = Run(settings, out, check=world.rank() == 0)
+        if run.folder.inputs != world.from_first(lambda: run.folder.inputs):
+            raise UserError("The nodes see different data or models. Give them the same files.")
+        run.work()
+        return None if world.rank() else Results(run.folder.path)
+
+
 class Run:
     """Creating a run checks everything that can be checked without loading weights, and writes nothing."""
 
     def __init__(self, settings: RunSettings, out: str | Path | None = None, check: bool = True) -> None:
         self.settings = settings = settings.model_copy(update={"dtype": dtype_of(settings)})
         spare_memory()
-        self.kind = ApiModel if settings.api else named_class(settings.module)
-        if not (isinstance(self.kind, type) and issubclass(self.kind, System)):
-            raise UserError(f"{settings.module} must be a subclass of lit_modules.system.System.")
+        self.kind = system_class(settings)
         for name in settings.task:
             self.kind.check_format(settings.method, name, settings.tasks[name])
         self.data = load_data(settings, self.kind.learns_from)
@@ -96,6 +128,8 @@ class Run:
             "model_revision": self.base.revision if self.base else None,
             "adapter_hash": weights_hash(Path(settings.adapter)) if settings.adapter else None,
             "data_fingerprint": {name: task.fingerprint() for name, task in self.data.tasks.items()},
+            "floor_fingerprint": {name: task.counted_fingerprint() for name, task in self.data.tasks.items()},
+            "predictions_hash": digest_file(Path(settings.predictions)) if settings.predictions else None,
         }
         self.folder = RunFolder(Path(out) if out else default_folder(settings), settings, inputs)
         if check:
@@ -128,29 +162,35 @@ class Run:
         yield f"{'Already finished in' if self.folder.finished else 'Would write'} {self.folder.path}"
 
     def carry_out(self) -> Results:
-        if self.folder.finished:
-            note(f"This run is already finished: {self.folder.path}")
-            return Results(self.folder.path)
-        self.load(self.settings.adapter)
-        with self.folder.opened():
-            if not self.folder.finished:
-                self._predict_and_score(*self._checkpoint())
+        if self.settings.devices > 1 and not self.folder.finished:
+            launch(self.settings, self.folder.path)
+        else:
+            self.work()
         return Results(self.folder.path)
 
-    def load(self, checkpoint: str | None) -> None:
-        """Run the feature steps that prompts need, and then load the systems."""
-        with progress_bar() as bar:
-            row = bar.add_task("", visible=False)
-
-            def show(text: str, done: int, total: int) -> None:
-                bar.update(row, description=text, completed=done, total=total, visible=True)
-
-            for name, task in self.data.tasks.items() if self.system else ():
-                self.step_seconds[name] = describe_items(task, self.settings, show)
+    def work(self) -> None:
+        """This process's part. The first process alone writes."""
+        if world.from_first(lambda: self.folder.finished):
+            note(f"This run is already finished: {self.folder.path}")
+            return
+        with world.first_then_others():
+            self._describe_items()
         for system in filter(None, (self.system, *self.floors)):
             self._prepare(system)
-        if isinstance(self.system, Learner) and checkpoint:
-            self.system.restore(Path(checkpoint))
+        if isinstance(self.system, Learner) and self.settings.adapter:
+            self.system.restore(Path(self.settings.adapter))
+        with nullcontext() if world.rank() else self.folder.opened():
+            if not world.from_first(lambda: self.folder.finished):
+                self._predict_and_score(*self._checkpoint())
+
+    def _describe_items(self) -> None:
+        with progress_bar() as bar:
+            row = bar.add_task("Summarising", visible=False)
+            steps = ItemSteps(
+                self.settings, lambda done, total: bar.update(row, completed=done, total=total, visible=True)
+            )
+            for name, task in self.data.tasks.items() if self.system else ():
+                self.step_seconds[name] = steps.describe(task, chain(task.train, task.validation, task.test))
 
     def _prepare(self, system: System) -> None:
         torch.manual_seed(self.settings.seed)  # A baseline's new head is drawn while it loads.
@@ -161,11 +201,12 @@ class Run:
             return self.brought, self.settings.adapter
         if not (self.settings.trains and isinstance(self.system, Learner)):
             return None, None
-        if search_points(self.settings):
+        if searching := bool(search_points(self.settings)):
             card = best_of_search(self.settings, lambda settings: self._train(self._afresh(settings)))
-            self._afresh(self.settings).restore(card.folder())
         else:
             card = self._train(self.system)
+        if searching or (self.settings.strategy == "fsdp" and world.size() > 1):  # Prediction needs a whole replica.
+            self._afresh(self.settings).restore(card.folder())
         return card, str(card.folder())
 
     def _afresh(self, settings: SystemSettings) -> Learner:
@@ -187,6 +228,8 @@ class Run:
         }
         for predictions in every.values():
             predictions.make()
+        if world.rank():
+            return
         samples = self.folder.write_samples(
             sample for predictions in every.values() for sample in predictions.samples()
         )
@@ -227,6 +270,7 @@ class Run:
                 "results": results,
                 "versions": {name: version(name) for name in VERSIONS},
                 "device": device_of(self.settings).type,
+                "processes": world.size(),
                 "rows": {name: task.summary() for name, task in self.data.tasks.items()},
                 "card": card.model_dump() if card else None,
             }

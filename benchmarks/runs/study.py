@@ -1,12 +1,16 @@
 """Carrying out a study's cells."""
 
 import gc
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from benchmarks.config import Request, resolve
 from benchmarks.console import note
+from benchmarks.failures import explained
 from benchmarks.layers import merged
 from benchmarks.runs.folder import FORMAT, STUDY_INDEX, Results
 from benchmarks.runs.merging import merge_adapters
@@ -14,14 +18,18 @@ from benchmarks.runs.run import Run
 from benchmarks.runs.study_plan import Cell
 from datamodules.errors import UserError, first_line
 from datamodules.files.cache import write_json
+from lit_modules import world
 
 
 def run_cells(name: str, cells: list[Cell], folder: Path) -> list[dict[str, Any]]:
     """Returns the entries of `study.json`. A cell that fails is recorded there, and the others go on."""
+    if world.was_launched() or any(cell.settings.num_nodes > 1 for cell in cells):
+        raise UserError("A study runs on one node and starts its own processes. Start it once, with --devices.")
     done: dict[str, Results] = {}
     entries = []
-    for number, cell in enumerate(cells, start=1):
-        note(f"[{number}/{len(cells)}] {cell.label} on {','.join(cell.settings.task)}, seed {cell.settings.seed}")
+    for number, cell in enumerate(chain(cells, _finalists(cells, done)), start=1):
+        place = f"{number}/{len(cells)}" if number <= len(cells) else "test"
+        note(f"[{place}] {cell.label} on {','.join(cell.settings.task)}, seed {cell.settings.seed}")
         entry = {
             "label": cell.label,
             "tasks": cell.settings.task,
@@ -30,8 +38,9 @@ def run_cells(name: str, cells: list[Cell], folder: Path) -> list[dict[str, Any]
             "error": None,
         }
         try:
-            settings = resolve(_merged(cell, done)) if cell.merge else cell.settings
-            done[cell.name] = Run(settings, folder / cell.name).carry_out()
+            with explained():
+                settings = resolve(_merged(cell, done)) if cell.merge else cell.settings
+                done[cell.name] = Run(settings, folder / cell.name).carry_out()
         except Exception as error:
             entry["error"] = (
                 str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
@@ -41,6 +50,24 @@ def run_cells(name: str, cells: list[Cell], folder: Path) -> list[dict[str, Any]
         gc.collect()  # A Trainer and its module refer to each other, and would keep the model in memory.
     write_json(folder / STUDY_INDEX, {"format": FORMAT, "study": name, "cells": entries})
     return entries
+
+
+def _finalists(cells: list[Cell], done: dict[str, Results]) -> Iterator[Cell]:
+    """For each task, the two contenders that did best on validation, now on test. Their checkpoints are reused."""
+    contenders: dict[str, dict[str, list[Cell]]] = {}
+    for cell in (cell for cell in cells if cell.competes and cell.name in done):
+        contenders.setdefault(",".join(cell.settings.task), {}).setdefault(cell.label, []).append(cell)
+
+    def score(repeats: list[Cell]) -> float:
+        return mean(next(iter(done[cell.name]["results"][0]["metrics"].values()))["value"] for cell in repeats)
+
+    for task, by_label in contenders.items():
+        ranked = sorted(by_label.values(), key=score, reverse=True)
+        note(f"Picked for {task} on validation: {ranked[0][0].label} ({score(ranked[0]):.3f})")
+        for title, repeats in zip(("winner", "runner-up"), ranked, strict=False):
+            for cell in repeats:
+                request = replace(cell.request, cell=cell.request.cell | {"test_on": "test"})
+                yield Cell(f"{title}: {cell.label}", request, resolve(request))
 
 
 def _merged(cell: Cell, done: dict[str, Results]) -> Request:

@@ -29,6 +29,8 @@ class Study(Section):
     """A name under which several studies run together."""
     each_task: list[str] = []
     """The tasks that the grids are repeated for. The first takes any folder, and the others are the paper's."""
+    picks: bool = False
+    """Whether the cells compete on validation, after which the best two are tested."""
     seeds: int = 1
     settings: dict[str, Any] = {}
     """For every cell."""
@@ -43,6 +45,7 @@ class Cell:
     settings: RunSettings
     merge: str | None = None
     parents: tuple["Cell", ...] = ()
+    competes: bool = False
 
     @property
     def name(self) -> str:
@@ -75,6 +78,20 @@ def _tasks_of(study: Study, request: Request, wanted: list[str]) -> list[str]:
     return study.each_task[1:] if official and study.each_task[1:] else study.each_task[:1]
 
 
+def _with_own_tasks(points: list[Layer], request: Request, wanted: list[str]) -> list[Layer]:
+    """A user's task that no cell names joins each mix and pair, and follows the first task of its kind."""
+    kinds = {name: entry.get("format", {}).get("kind") for name, entry in request.declared("tasks").items()}
+    for task in (name for name in wanted if name not in built_in()["tasks"]):
+        cells = [(point, names(point.get("task"))) for point in points]
+        if any(task in tasks for _, tasks in cells):
+            continue
+        model = next((tasks for _, tasks in cells if len(tasks) == 1 and kinds.get(tasks[0]) == kinds[task]), None)
+        points = [point | {"task": [*tasks, task]} if len(tasks) > 2 else point for point, tasks in cells]
+        points += [point | {"task": task} for point, tasks in cells if tasks == model]
+        points += [point | {"task": [other, task]} for point, tasks in cells if len(tasks) == 2 for other in tasks]
+    return points
+
+
 def plan(name: str, request: Request, seeds: int | None) -> list[Cell]:
     """Every run of the study, each once, and each merge after its specialists."""
     declared = request.declared("studies")
@@ -91,9 +108,26 @@ def plan(name: str, request: Request, seeds: int | None) -> list[Cell]:
         for stray in set(wanted[key]) - set(request.declared(section)):
             raise unknown(key, stray, request.declared(section))
     points = [point for grid in study.grids for point in _points(grid, seeds)]
+    if study.picks:
+        choices = {
+            "task": wanted["task"],
+            "method": wanted["method"],
+            "model": names(
+                request.chosen("model") or request.chosen("shortlist") or request.profile().get("shortlist")
+            ),
+        }
+        grid = {key: values for key, values in choices.items() if values}
+        points = [own | point for own in _points(grid, seeds) for point in points]
+        request = replace(request, flags={key: value for key, value in request.flags.items() if key != "model"})
+        points = [
+            own if _takes_causal_model(request, own) else {key: own[key] for key in own if key != "model"}
+            for own in points
+        ]
+    points = _with_own_tasks(points, request, wanted["task"])
     if study.each_task:
         points = [{"task": task, **point} for task in _tasks_of(study, request, wanted["task"]) for point in points]
     several_kinds = len({_takes_causal_model(request, point) for point in points}) > 1
+    own_tasks = set(wanted["task"]) - built_in()["tasks"].keys()
     cells: dict[str, Cell] = {}
     for point in points:
         layer = merged(nested(study.settings), nested(point))
@@ -104,7 +138,11 @@ def plan(name: str, request: Request, seeds: int | None) -> list[Cell]:
                 continue
             layer |= {
                 "task": tasks,
-                "keep_out": [task for task in names(layer.get("keep_out")) if task in wanted["task"]],
+                "keep_out": [
+                    task
+                    for task in wanted["task"]
+                    if layer.get("keep_out") and task in (*names(layer["keep_out"]), *own_tasks)
+                ],
             }
         if wanted["method"] and layer.get("method", wanted["method"][0]) not in wanted["method"]:
             continue
@@ -120,7 +158,7 @@ def plan(name: str, request: Request, seeds: int | None) -> list[Cell]:
         own = replace(request, flags=flags)
         for repeat in range(seeds):
             for cell in _cells(own, dict(layer), point, repeat):
-                cells.setdefault(cell.name, cell)
+                cells.setdefault(cell.name, replace(cell, competes=study.picks))
     return list(cells.values())
 
 
@@ -168,7 +206,9 @@ def _cells(request: Request, layer: Layer, point: Layer, repeat: int) -> list[Ce
     request = replace(request, flags=request.flags | {"seed": first.seed + repeat})
     settings = resolve(request)
 
-    hidden = {"task", "method", "merge", "paper_train_size", "paper_model", *request.flags} - ({"seed"} & point.keys())
+    hidden = {"task", "method", "merge", "paper_train_size", "paper_model", "test_on", *request.flags} - (
+        {"seed"} & point.keys()
+    )
     details = "".join(f" {key}={_written(value)}" for key, value in point.items() if key not in hidden)
     details = f" {named}" if named else details
     if not merge:

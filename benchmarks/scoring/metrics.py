@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import regex
+from scipy.special import softmax
 
 from datamodules.errors import UserError, unknown
 from datamodules.settings import TaskSettings
@@ -29,6 +30,9 @@ class Scorer(ABC):
 
     @abstractmethod
     def counts(self, sample: Sample) -> Sequence[float] | np.ndarray: ...
+
+    def group_counts(self, samples: Sequence[Sample]) -> Sequence[float] | np.ndarray:
+        return np.array([self.counts(sample) for sample in samples], dtype=float).sum(0)
 
     def values(self, totals: np.ndarray) -> Values:
         """Along the last axis. By default, the counts are a value per name and then a 1, and this is their mean."""
@@ -179,6 +183,32 @@ class TargetRank(Scorer):
         return [*found, *(hit / np.log2(rank + 1) for hit in found), 1]
 
 
+class QueryNdcg(Scorer):
+    """How well the judgements order each query's products, by their expected gain. Ties share their places."""
+
+    names, formats = ("ndcg@10",), ("label",)
+    GAINS: ClassVar[dict[str, float]] = {"Exact": 1, "Substitute": 0.1, "Complement": 0.01, "Irrelevant": 0}
+
+    def counts(self, sample: Sample) -> list[float]:
+        return self.group_counts([sample])
+
+    def _expected(self, sample: Sample) -> float:
+        if not sample["valid"] or sample["decoding"] == "free" or not sample["scores"]:
+            return self.GAINS.get(sample["prediction"], 0)
+        return float(softmax(list(sample["scores"].values())) @ [self.GAINS[label] for label in sample["scores"]])
+
+    def group_counts(self, samples: Sequence[Sample]) -> list[float]:
+        gains = np.array([self.GAINS[sample["target"]] for sample in samples], dtype=float)
+        if len(samples) < 2 or not gains.any():  # There is nothing to put in order.
+            return [0, 0]
+        _, ties, sizes = np.unique(
+            [-self._expected(sample) for sample in samples], return_inverse=True, return_counts=True
+        )
+        discounts = 1 / np.log2(np.arange(2, min(len(gains), 10) + 2))
+        found = np.repeat(np.bincount(ties, gains) / sizes, sizes)
+        return [found[:10] @ discounts / (np.sort(gains)[::-1][:10] @ discounts), 1]
+
+
 KINDS = (Validity, LabelF1, SpanF1, Rouge, InventedNumbers, HitRate, TargetRank)
 SCORERS = {name: scorer for scorer in KINDS for name in scorer.names}
 
@@ -187,20 +217,23 @@ class Measure:
     """All of a task's built-in metrics, over one vector of counts."""
 
     def __init__(self, settings: TaskSettings) -> None:
-        self.names = list(dict.fromkeys([*settings.metrics, "valid_ratio"]))
+        graded = set(settings.format.labels) == QueryNdcg.GAINS.keys()
+        self.names = list(dict.fromkeys([*settings.metrics, *QueryNdcg.names * graded, "valid_ratio"]))
+        scorers = SCORERS | ({"ndcg@10": QueryNdcg} if graded else {})
         for name in self.names:
-            if name not in SCORERS:
-                raise unknown("built-in metric (others go in extra_metrics)", name, SCORERS)
-            if settings.format.kind not in SCORERS[name].formats:
+            if name not in scorers:
+                raise unknown("built-in metric (others go in extra_metrics)", name, scorers)
+            if settings.format.kind not in scorers[name].formats:
                 raise UserError(
                     f"'{name}' does not score answers of the kind {settings.format.kind}. Remove it from `metrics`."
                 )
-        self._scorers = [kind(settings.format.labels) for kind in dict.fromkeys(SCORERS[name] for name in self.names)]
+        self._scorers = [kind(settings.format.labels) for kind in dict.fromkeys(scorers[name] for name in self.names)]
         self._ends = np.cumsum([scorer.size for scorer in self._scorers])
         self.size = int(self._ends[-1])
 
-    def counts(self, sample: Sample) -> np.ndarray:
-        return np.concatenate([scorer.counts(sample) for scorer in self._scorers], dtype=float)
+    def counts(self, samples: Sequence[Sample]) -> np.ndarray:
+        """Of one whole group."""
+        return np.concatenate([scorer.group_counts(samples) for scorer in self._scorers], dtype=float)
 
     def _parts(self, totals: np.ndarray) -> list[tuple[Scorer, np.ndarray]]:
         return list(zip(self._scorers, np.split(totals, self._ends[:-1], axis=-1), strict=True))

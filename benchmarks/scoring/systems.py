@@ -18,7 +18,7 @@ from benchmarks.scoring.tally import Tally, key_of, tally
 from benchmarks.settings import OPERATIONAL_KEYS
 from datamodules.errors import UserError, first_line
 
-QUESTION_KEYS = {"candidates", "negatives", "split", "seed_items"}
+QUESTION_KEYS = {"candidates", "negatives", "split", "seed_items", "test_on"}
 
 
 class Labelled(NamedTuple):

@@ -28,18 +28,28 @@ class Tally:
         self.examples = 0
         """A hash of the examples and their targets, whatever their order."""
         self._groups: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(self.measure.size))
+        self._open: list[Sample] = []
+        """The group being read. A run writes each group's samples together."""
         self._rows: list[Row] = []
 
     def add(self, sample: Sample) -> None:
         self.n += 1
         self.sums.update({name: sample.get(name, 0) for name in SUMMED})
         self.examples += draw(repr([sample[name] for name in ("id", "group", "inputs", "target")]), 0)
-        self._groups[sample["group"]] += self.measure.counts(sample)
+        if self._open and self._open[0]["group"] != sample["group"]:
+            self._close_group()
+        self._open.append(sample)
         if self.settings.extra_metrics:
             self._rows.append((sample["group"], sample["prediction"], sample["target"]))
 
+    def _close_group(self) -> None:
+        if self._open:
+            self._groups[self._open[0]["group"]] += self.measure.counts(self._open)
+            self._open = []
+
     @property
     def counts(self) -> np.ndarray:
+        self._close_group()
         return np.stack([self._groups[group] for group in sorted(self._groups)])
 
     def scores(self) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """A task's metrics as a torchmetrics object, for validation during training."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -18,7 +20,9 @@ class TaskMetric(Metric):
         self.add_state("totals", torch.zeros(measure.size, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, samples: Sequence[Sample]) -> None:
-        self.totals += self.totals.new_tensor(sum(map(self.measure.counts, samples)))
+        self.totals += self.totals.new_tensor(
+            sum(self.measure.counts(list(own)) for _, own in groupby(samples, itemgetter("group")))
+        )
 
     def compute(self) -> dict[str, Tensor]:
         return {name: torch.tensor(value) for name, value in self.measure.values(self.totals.cpu().numpy()).items()}

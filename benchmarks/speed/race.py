@@ -30,10 +30,7 @@ def _job(settings: RunSettings, folder: Path) -> Job:
     system.prepare(run.base)
     if settings.adapter:
         system.restore(Path(settings.adapter))
-        system.backbone.fold()
-    system.runner.use_attention(ours=False)
-    system.backbone.model.save_pretrained(folder / "model")
-    system.encoder.tokenizer.save_pretrained(folder / "model")
+    system.export(folder / "model")
 
     examples = list(task.train if settings.trains else task.test)
     prompts, limits = system.encode(task, examples)

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from datamodules.hashing import digest, digest_file
+from datamodules.hashing import digest, digest_file, digest_files
 
 
 def cache_folder(*parts: str) -> Path:
@@ -43,12 +43,32 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+def write_checked(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps({**content, "checksum": digest(content)}))
+
+
+def read_checked(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or damaged."""
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+    return content if content.pop("checksum", None) in (None, digest(content)) else None
+
+
 def built_once(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Built again if any file in it has changed."""
+
+    def contents() -> dict[str, str]:
+        return {"files": digest_files(filter(Path.is_file, folder.rglob("*")))}
+
     with FileLock(f"{folder}.lock"):
-        if not folder.exists():
+        if read_checked(record := Path(f"{folder}.json")) != contents():
+            shutil.rmtree(folder, ignore_errors=True)
             with atomic(folder) as draft:
                 draft.mkdir()
                 build(draft)
+            write_checked(record, contents())
     return folder
 
 

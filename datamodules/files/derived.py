@@ -10,10 +10,11 @@ from datamodules.files.cache import cached
 from datamodules.hashing import digest_files
 
 
+def derived_file(files: Sequence[Path], settings: Any, write: Callable[[Path], object]) -> Path:
+    """Written again when a file, the settings or the readers' code change."""
+    states = [(own.st_dev, own.st_ino, own.st_size, own.st_ctime_ns, own.st_mtime_ns) for own in map(Path.stat, files)]
+    return cached("derived", [states, settings, digest_files(Path(__file__).parents[1].rglob("*.py"))], write)
+
+
 def derived_table(files: Sequence[Path], settings: Any, derive: Callable[[], pd.DataFrame]) -> pd.DataFrame:
-    """Derived again when a file, the settings or the readers' code change."""
-    states = [
-        (file.st_dev, file.st_ino, file.st_size, file.st_ctime_ns, file.st_mtime_ns) for file in map(Path.stat, files)
-    ]
-    code = digest_files(Path(__file__).parents[1].rglob("*.py"))
-    return pd.read_parquet(cached("indexes", [states, settings, code], lambda path: derive().to_parquet(path)))
+    return pd.read_parquet(derived_file(files, settings, lambda path: derive().to_parquet(path)))

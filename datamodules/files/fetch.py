@@ -8,7 +8,8 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from datamodules.errors import UserError, first_line
-from datamodules.files.cache import cache_folder
+from datamodules.files.cache import cache_folder, read_checked, write_checked
+from datamodules.hashing import digest_file
 
 
 class Remote(NamedTuple):
@@ -29,8 +30,10 @@ def fetch(dataset: str, files: Sequence[Remote]) -> Path:
     mirror = os.environ.get("AISLEBENCH_MIRROR", "").rstrip("/")
     with FileLock(f"{folder}.lock"):
         for file in files:
-            if (folder / file.name).exists():
+            path, record = folder / file.name, cache_folder("checksums", dataset) / file.name
+            if path.exists() and read_checked(record) in (None, {"file": digest_file(path)}):
                 continue
+            path.unlink(missing_ok=True)  # It was damaged in the cache.
             url = f"{mirror}/{file.name}" if mirror else file.url
             try:
                 pooch.retrieve(url, file.sha256, fname=file.name, path=folder, progressbar=True)
@@ -44,4 +47,5 @@ def fetch(dataset: str, files: Sequence[Remote]) -> Path:
                     f"The download of {url} failed or was cut off: {first_line(error)}\n"
                     "Run the command again, or download the file yourself and pass its folder to --data."
                 ) from error
+            write_checked(record, {"file": digest_file(path)})
     return folder

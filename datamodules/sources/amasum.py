@@ -11,19 +11,29 @@ import pandas as pd
 
 from datamodules.errors import UserError, first_line
 from datamodules.files.fetch import Remote, fetch
+from datamodules.files.tables import READERS
 from datamodules.sources.base import Row, Source
 from datamodules.sources.cleaning import one_line
+from datamodules.sources.layouts import REVIEWS
 
 ARCHIVE = Remote(
     "https://abrazinskas.s3.eu-west-1.amazonaws.com/downloads/projects/selsum/data/raw_min_10_max_100_revs.zip"
 )
 SPLITS = {"train": "train", "valid": "validation", "test": "test"}
-REVIEWS = 4
 
 
 class AmaSum(Source):
+    as_table = "datamodules.sources.layouts:Reviews"
+
     def download(self) -> Path:
         return fetch("amasum", [ARCHIVE])
+
+    @classmethod
+    def reads_as_table(cls, file: Path) -> bool:
+        return file.suffix.lower() in READERS
+
+    def slow_files(self) -> list[Path]:
+        return sorted({path if isinstance(path, Path) else self._archive for path in self._files})
 
     @cached_property
     def _files(self) -> dict[PurePath, Callable[[], bytes]]:
@@ -39,7 +49,7 @@ class AmaSum(Source):
         )
         if archives and not files:
             try:
-                archive = zipfile.ZipFile(archives[0])
+                self._archive, archive = archives[0], zipfile.ZipFile(archives[0])
             except zipfile.BadZipFile as error:
                 raise UserError(f"{archives[0]} is cut off or is not a zip file. Download it again.") from error
             files = {PurePath(archives[0], name): partial(archive.read, name) for name in archive.namelist()}

@@ -20,9 +20,13 @@ class Source(ABC):
 
     demo_part = "text"
     split_seed = 0
+    as_table = "datamodules.sources.table:Layout"
+    """What reads this task from one plain table: a `Layout`, or another `Source`."""
 
     def __init__(self, settings: TaskSettings) -> None:
         self.settings = settings
+        self.counts: dict[str, int] = {}
+        """What was found or left out, to be reported."""
         if settings.data == "official":
             self.path = self.download()
         elif settings.data == "demo":
@@ -32,13 +36,22 @@ class Source(ABC):
         else:
             self.path = Path(settings.data)
             if not self.path.exists():
-                raise UserError(f"There is no folder {self.path}. Give --data a path, `official` or `demo`.")
+                raise UserError(f"There is no folder or file {self.path}. Give --data a path, `official` or `demo`.")
 
     @property
     def folder(self) -> Path:
         """Where the task's files lie. One folder may hold several data sets, each under its name."""
         below = self.path / (self.settings.dataset or "")
         return below if below.is_dir() else self.path if self.path.is_dir() else self.path.parent
+
+    @classmethod
+    def reads_as_table(cls, file: Path) -> bool:
+        """A source of the user's own reads its files itself."""
+        return cls.as_table != Source.as_table
+
+    def slow_files(self) -> list[Path]:
+        """Files so large that the rows chosen from them are worth caching."""
+        return []
 
     def statistics(self) -> dict[str, float]:
         """The figures by which the task's paper describes its data."""

@@ -18,7 +18,7 @@ from datamodules.sources.questions import WHOLE, Questions
 
 
 class Bundles(Questions):
-    demo_part = "bundles"
+    demo_part, as_table = "bundles", "datamodules.sources.orders:OrderBundles"
 
     def download(self) -> Path:
         if not self.settings.dataset:
@@ -38,7 +38,7 @@ class Bundles(Questions):
         self.catalogue = Catalogue(
             items.ids,
             items.titles,
-            MediaFiles(items.ids, items.photos, folder, self.settings.photos),
+            MediaFiles(items.ids, items.photos, self.items_file.parent, self.settings.photos),
             MediaFiles(items.ids, items.sounds, folder),
             incidence_of(list(train.values()), count),
             list(train),

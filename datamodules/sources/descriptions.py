@@ -30,6 +30,8 @@ def _support(fields: Fields) -> float:
 
 
 class Descriptions(ShoppingQueries):
+    as_table = "datamodules.sources.layouts:DescribedProducts"
+
     def index(self) -> pd.DataFrame:
         """Cached, since filtering the official catalogue means cleaning half a million descriptions."""
         return derived_table([self.examples_path, self.products_path], self.settings.locale, self._filtered)

@@ -12,6 +12,8 @@ from datamodules.sources.shopping_queries import ShoppingQueries, fields_of
 
 
 class Esci(ShoppingQueries):
+    as_table = "datamodules.sources.layouts:JudgedPairs"
+
     def index(self) -> pd.DataFrame:
         rows = self.judgements("example_id", "query_id", "query", "esci_label").drop_duplicates()
         if (repeated := rows["example_id"][rows["example_id"].duplicated()]).size:

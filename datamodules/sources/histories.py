@@ -20,7 +20,7 @@ LONGEST_HISTORY = 100
 class Histories(Questions):
     """A user's last purchase is the test question, and the one before it the training question."""
 
-    demo_part = "histories"
+    demo_part, as_table = "histories", "datamodules.sources.orders:OrderHistories"
 
     def download(self) -> Path:
         if not (category := self.settings.dataset):
@@ -50,7 +50,7 @@ class Histories(Questions):
         self.catalogue = Catalogue(
             ids,
             products["title"].tolist(),
-            MediaFiles(ids, photos, self.folder, self.settings.photos),
+            MediaFiles(ids, photos, self.items_file.parent, self.settings.photos),
             MediaFiles(ids, [None] * len(ids), self.folder),
             incidence_of([items[:-1] for items in histories.values()], len(ids)),
             [f"{user}/earlier" for user in histories],

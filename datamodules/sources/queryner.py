@@ -18,6 +18,8 @@ SPLITS = ("train", "validation", "test")
 
 
 class QueryNer(Source):
+    as_table = "datamodules.sources.layouts:TaggedQueries"
+
     def download(self) -> Path:
         return fetch("queryner", [Remote(f"{HOME}/{split}-00000-of-00001.parquet") for split in SPLITS])
 

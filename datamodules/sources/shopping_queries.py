@@ -14,6 +14,7 @@ from datamodules.files.fetch import Remote, fetch
 from datamodules.files.parquet import Parquet, find_file
 from datamodules.sources.base import Source
 from datamodules.sources.cleaning import one_line, without_markup
+from datamodules.sources.columns import SPLITS
 
 HOME = "https://github.com/amazon-science/esci-data/raw/main/shopping_queries_dataset"
 EXAMPLES = Remote(
@@ -27,13 +28,6 @@ PRODUCTS = Remote(
 PRODUCT_COLUMNS = [
     f"product_{name}" for name in ("id", "locale", "title", "brand", "color", "bullet_point", "description")
 ]
-SPLITS = {
-    "train": "train",
-    "test": "test",
-    "validation": "validation",
-    "valid": "validation",
-    "dev": "validation",
-}
 
 
 def _text(column: Any) -> Any:
@@ -51,6 +45,9 @@ class ShoppingQueries(Source):
     @property
     def products_path(self) -> Path:
         return find_file(self.path, PRODUCTS.name)
+
+    def slow_files(self) -> list[Path]:
+        return [self.examples_path, self.products_path]
 
     def judgements(self, *columns: str) -> pd.DataFrame:
         """The locale's rows of task 2, as text, with `product_id`, `split` and `columns`."""

@@ -43,6 +43,8 @@ class Card(BaseModel):
     merge: dict[str, Any] | None = None
     mixing: dict[str, list[float]] = {}
     """For a `tuned` merge: by layer, each parent's fitted weight."""
+    weights: str | None = None
+    """The hash of the trained weights, by which damage shows."""
     fit_seconds: float = 0.0
     """For a merge, this includes training its parents."""
     merge_seconds: float = 0.0

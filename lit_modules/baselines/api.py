@@ -89,7 +89,7 @@ class ApiModel(System):
                     prompt_tokens += sum(len(_token_ends(turn["content"])) for turn in prompt.messages())
                     output_tokens += request.get("max_tokens") or request.get("max_completion_tokens") or float("inf")
         outputs = "no limit on" if output_tokens == float("inf") else f"at most {output_tokens:,}"
-        unseen = sum(len(items) for task in self.tasks.values() for items in needed_items(task).values())
+        unseen = sum(len(items) for task in self.tasks.values() for items in needed_items(task, task.test).values())
         more = f" Photos and summaries of {unseen:,} items come on top, unless cached." if unseen else ""
         return (
             f"{len(unpaid):,} requests to {self.settings.endpoint.url} ({total - len(unpaid):,} more are cached): "

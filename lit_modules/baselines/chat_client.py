@@ -1,6 +1,5 @@
 """Requests to an OpenAI-compatible server. Each reply is paid for once."""
 
-import json
 import os
 import threading
 import time
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from datamodules.errors import UserError, first_line
-from datamodules.files.cache import cache_folder, write_json
+from datamodules.files.cache import cache_folder, read_checked, write_checked
 from datamodules.hashing import digest
 from lit_modules.settings import Endpoint, RequestSettings
 
@@ -45,9 +44,10 @@ class ChatClient:
 
     def reply(self, request: Request) -> Reply:
         path = self.cache_path(request)
-        if not path.exists():
-            write_json(path, self._ask(request))
-        return json.loads(path.read_bytes())
+        stored: Any = read_checked(path)
+        if not stored or stored.keys() != Reply.__required_keys__:
+            write_checked(path, dict(stored := self._ask(request)))
+        return stored
 
     def _wait_for_turn(self) -> None:
         if self.settings.per_minute:

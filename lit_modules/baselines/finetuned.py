@@ -44,7 +44,7 @@ class FineTuned(Learner):
 
     def batches(self, rows: Sequence[Sequence[int]], tokens: int) -> Iterator[list[int]]:
         """Numbers of rows of like length, which come to about `tokens` once padded."""
-        order = sorted(range(len(rows)), key=lambda number: -len(rows[number]))
+        order = sorted(self.shard(len(rows)), key=lambda number: -len(rows[number]))
         while order:
             count = max(1, tokens // len(rows[order[0]]))
             yield order[:count]
@@ -65,6 +65,9 @@ class FineTuned(Learner):
     def save(self, folder: Path) -> None:
         self.network.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+
+    def export(self, folder: Path) -> None:
+        self.save(folder)
 
     def restore(self, folder: Path) -> None:
         self.network = Pretrained(str(folder), "", folder).load(self.auto_class, dtype=torch.float32)

@@ -9,6 +9,7 @@ FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
     "frequent-tag": (floors.FrequentTag,),
     "lead": (floors.Lead,),
     "copy-bullets": (floors.CopyBullets,),
+    "copy-input": (floors.CopyInput,),
     "popularity": (item_floors.Popularity,),
     "co-occurrence": (item_floors.CoOccurrence,),
     "tf-idf": (item_floors.TfIdf,),

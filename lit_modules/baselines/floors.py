@@ -86,3 +86,10 @@ class CopyBullets(Floor):
 
     def guess(self, example: Example) -> str:
         return " ".join(self.field(example, "bullets"))
+
+
+class CopyInput(Floor):
+    formats = ("text",)
+
+    def guess(self, example: Example) -> str:
+        return " ".join(" ".join(own) if isinstance(own, list) else own for own in example.fields.values())

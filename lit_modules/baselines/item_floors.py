@@ -15,6 +15,12 @@ from lit_modules.system import Answer
 class ItemFloor(Floor):
     formats = ("choice", "ranking")
 
+    @cached_property
+    def by_item(self) -> csr_array:
+        """The baskets of each item. A user's history holds the validation target, which must then go."""
+        tested = self.task.validation_targets() if self.task.settings.test_on == "validation" else []
+        return self.task.catalogue.baskets_without(tested).T.tocsr()
+
     def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
         raise NotImplementedError
 
@@ -30,18 +36,14 @@ class RandomItem(ItemFloor):
 
 class Popularity(ItemFloor):
     def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
-        return self.task.catalogue.popularity[candidates]
+        return self.by_item[candidates].sum(1)
 
 
 class CoOccurrence(ItemFloor):
     """How often a candidate shares a training basket with a given item. Popularity breaks ties."""
 
-    @cached_property
-    def by_item(self) -> csr_array:
-        return self.task.catalogue.baskets.T.tocsr()
-
     def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
-        popularity = self.task.catalogue.popularity[candidates]
+        popularity = self.by_item[candidates].sum(1)
         return self.by_item[candidates] @ self.by_item[context].sum(0) + popularity / (popularity.max() + 1)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_modules.engine import plain
 from lit_modules.engine.attention import RowLayout, TreeLayout, aligned
 from lit_modules.engine.runner import Runner
-from lit_modules.engine.score import option_scores
+from lit_modules.engine.score import greedy, option_scores
 from lit_modules.engine.tree import Tokens, Tree, shared_length
 from lit_modules.engine.writer import Writer
 
@@ -97,7 +97,7 @@ class _Batch:
         rows = [np.searchsorted(wanted, tail) for tail in tails]
         layout = TreeLayout(tree, self.prefix, keep=True)
         logits = self.runner.logits(layout, wanted)
-        best = logits.max(-1).indices.tolist()
+        best = greedy(logits)
         if any(writer.options for writer in writers):
             scores = option_scores(logits, rows, every, self.closers)
 
@@ -132,7 +132,7 @@ class _Batch:
         ends = np.cumsum([len(feed) for feed in feeds])
         wanted = np.concatenate([np.arange(end - len(draft) - 1, end) for end, draft in zip(ends, drafts, strict=True)])
         logits = self.runner.logits(RowLayout(self.cache, self.prefix, self.cached, feeds), wanted)
-        best, first = logits.max(-1).indices.tolist(), 0
+        best, first = greedy(logits), 0
         for row, (writer, feed, draft) in enumerate(zip(self.active, feeds, drafts, strict=True)):
             _, steps = _follow(writer, [draft], [range(first, first := first + len(draft) + 1)], best, logits)
             self.cached[row] += len(feed) - len(draft) + steps

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from lit_modules.engine.runner import Runner
-from lit_modules.engine.score import option_scores
+from lit_modules.engine.score import greedy, option_scores
 from lit_modules.engine.tree import Tokens
 from lit_modules.engine.writer import Writer
 
@@ -55,7 +55,7 @@ def write(runner: Runner, writers: Sequence[Writer], inputs: Mapping[str, Tensor
     width = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
-        best, chosen = logits.argmax(-1).tolist(), torch.full_like(logits, -torch.inf)
+        best, chosen = greedy(logits), torch.full_like(logits, -torch.inf)
         for row, writer in enumerate(writers):
             place = starts[row] + ids.shape[1] - width
             if place == len(writer.tokens) and not writer.done:

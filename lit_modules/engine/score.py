@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.errors import UserError
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.tree import Tokens
 
@@ -46,6 +47,13 @@ def answer_losses(
         targets = runner.tensor([token for number in pack for token in answers[number]])
         scale = runner.tensor([weights[number] for number in pack for _ in answers[number]])
         yield _CrossEntropy.apply(logits, targets, scale)
+
+
+def greedy(logits: Tensor) -> Tokens:
+    values, tokens = logits.max(-1)
+    if -1 in (best := tokens.where(values.isfinite(), -1).tolist()):
+        raise UserError("The model gives logits that are not finite. Check its weights, or use --dtype float32.")
+    return best
 
 
 def option_scores(

@@ -62,7 +62,7 @@ class LightGCN(LightningModule):
     def train_dataloader(self) -> DataLoader:
         triples = torch.cat([self.edges, self._negatives(len(self.edges), 1)], dim=1)[torch.randperm(len(self.edges))]
         size = max(self.settings.batch_size, -(-len(triples) // (self.settings.most_steps or len(triples))))
-        return DataLoader(triples.split(size), batch_size=None)  # type: ignore[arg-type]
+        return DataLoader(triples.split(size), batch_size=None)
 
     def training_step(self, triples: Tensor, index: int) -> Tensor:
         owner, held, other = functional.embedding(triples, propagated(self.operator, self.start)).unbind(1)
@@ -93,7 +93,7 @@ def item_vectors(graph: csr_array, settings: SystemSettings) -> Tensor:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = LightGCN(owners, items, settings.features.graph)
-        options = {"max_epochs": model.settings.epochs, "reload_dataloaders_every_n_epochs": 1}
+        options: dict[str, Any] = {"max_epochs": model.settings.epochs, "reload_dataloaders_every_n_epochs": 1}
         with trainer_for(settings, Callback(), **options) as trainer:
             trainer.fit(model)
     start = model.best if len(model.held_out) else model.start.detach()

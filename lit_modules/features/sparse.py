@@ -10,8 +10,8 @@ from torch import Tensor
 def as_tensor(matrix: Any, device: torch.device | str = "cpu") -> Tensor:
     rows = csr_array(matrix)
     rows.sort_indices()
-    parts = (torch.from_numpy(part) for part in (rows.indptr, rows.indices, rows.data))
-    return torch.sparse_csr_tensor(*parts, size=rows.shape, dtype=torch.float32, device=device, check_invariants=False)
+    starts, columns, values = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
+    return torch.sparse_csr_tensor(starts, columns, values.float(), rows.shape, device=device, check_invariants=False)
 
 
 class SparseProduct(torch.autograd.Function):

@@ -2,13 +2,15 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from datamodules.errors import UserError
+from datamodules.examples import Example
 from datamodules.files.cache import look_up, store
 from datamodules.files.media import open_photo
 from datamodules.hashing import digest_file
@@ -20,7 +22,8 @@ from lit_modules.pretrained import locate
 from lit_modules.settings import SystemSettings
 
 BATCH = 64
-Progress = Callable[[str, int, int], None]
+Progress = Callable[[int, int], None]
+Question = tuple[str, Path | None]
 
 
 def wanted_fields(task: Task) -> dict[str, set[str]]:
@@ -63,14 +66,12 @@ class Summariser:
         from lit_modules.baselines.api import ApiModel
         from lit_modules.llm.module import LanguageModel
 
-        system = (LanguageModel if self.pretrained else ApiModel)("summaries", self.settings, {})
+        system: Any = (LanguageModel if self.pretrained else ApiModel)("summaries", self.settings, {})
         system.prepare(self.pretrained)
         system.on_predict_start()
         return system
 
-    def summaries(
-        self, questions: dict[int, tuple[str, Path | None]], progress: Callable[[int, int], None]
-    ) -> Iterator[tuple[int, str, float]]:
+    def summaries(self, questions: dict[int, Question], progress: Progress) -> Iterator[tuple[int, str, float]]:
         """Each item's answer to its question about its photo, and the seconds that it once took."""
         keys = {item: (text, photo and digest_file(photo)) for item, (text, photo) in questions.items()}
         found = {key: look_up("summaries", [self.identity, key]) for key in keys.values()}
@@ -95,52 +96,66 @@ def _prompt(text: str, photo: Path | None) -> Prompt:
     return Prompt("", ((*shown, Part(text)),), (), "Answer:")
 
 
-def needed_items(task: Task) -> dict[str, list[int]]:
+def needed_items(task: Task, examples: Iterable[Example]) -> dict[str, list[int]]:
     """By field, the items that some prompt shows with it."""
     wanted, needed = wanted_fields(task), dict[str, set[str]]()
-    for split in (task.train, task.validation, task.test) if any(wanted.values()) else ():
-        for example in split:
-            for kind, ids in shown_items(task.settings, example).items():
-                for name in wanted[kind]:
-                    needed.setdefault(name, set()).update(ids)
+    for example in examples if any(wanted.values()) else ():
+        for kind, ids in shown_items(task.settings, example).items():
+            for name in wanted[kind]:
+                needed.setdefault(name, set()).update(ids)
     return {name: sorted(task.catalogue.rows(ids)) for name, ids in needed.items()}
 
 
-def describe_items(task: Task, settings: SystemSettings, progress: Progress) -> float:
-    """Fill the catalogue's `texts`. Returns the seconds that the summaries took, now or in an earlier run."""
-    if not (needed := needed_items(task)):
-        return 0.0
-    catalogue, wording = task.catalogue, settings.summaries
-    pictured = sorted({item for name in FROM_PHOTO for item in needed.get(name, ())})
-    paths = catalogue.photos.gather(pictured)
-    with ThreadPoolExecutor(4) as pool:
-        usable = list(pool.map(lambda path: open_photo(path, 64) is not None, paths.values()))
-    paths = {item: path for (item, path), ok in zip(paths.items(), usable, strict=True) if ok}
-    if pictured:
-        if not paths:
-            raise no_photos(task, settings.method)
+class ItemSteps:
+    """Fills a catalogue's `texts`."""
+
+    def __init__(self, settings: SystemSettings, progress: Progress = lambda done, total: None) -> None:
+        self.settings, self.progress = settings, progress
+
+    @cached_property
+    def summariser(self) -> Summariser:
+        return Summariser(self.settings)
+
+    def describe(self, task: Task, examples: Iterable[Example], must_have_photos: bool = True) -> float:
+        """Returns the seconds that the summaries took, now or in an earlier run."""
+        if not (needed := needed_items(task, examples)):
+            return 0.0
+        catalogue, wording = task.catalogue, self.settings.summaries
+        pictured = sorted({item for name in FROM_PHOTO for item in needed.get(name, ())})
+        paths = _usable(catalogue.photos.gather(pictured))
+        if pictured and must_have_photos and not paths:
+            raise no_photos(task, self.settings.method)
         catalogue.counts["items shown by title alone for lack of a usable photo"] = len(pictured) - len(paths)
-    catalogue.texts["photo"] = {item: str(path) for item, path in paths.items()}
+        catalogue.texts["photo"] = {item: str(path) for item, path in paths.items()}
 
-    def asked(template: str, item: int) -> str:
-        return "".join(part.text for part in filled(template, {"title": catalogue.titles[item]}, "summaries"))
+        def asked(template: str, item: int) -> str:
+            return "".join(part.text for part in filled(template, {"title": catalogue.titles[item]}, "summaries"))
 
-    questions: dict[str, dict[int, tuple[str, Path | None]]] = {
-        "summary": {
-            item: (asked(wording.question, item), paths[item]) for item in needed.get("summary", ()) if item in paths
-        },
-        "title_summary": {
-            item: (asked(wording.title_question, item), None) for item in needed.get("title_summary", ())
-        },
-    }
-    if not any(questions.values()):
-        return 0.0
-    summariser, total = Summariser(settings), 0.0
-    for name, own in questions.items():
-        catalogue.texts[name] = {}
-        for item, text, seconds in summariser.summaries(own, partial(progress, "Summarising")):
-            catalogue.texts[name][item] = text
-            total += seconds
-    catalogue.counts["summaries written"] = summariser.written
-    catalogue.counts["summaries reused"] = sum(map(len, questions.values())) - summariser.written
-    return total
+        questions: dict[str, dict[int, Question]] = {
+            "summary": {
+                item: (asked(wording.question, item), paths[item])
+                for item in needed.get("summary", ())
+                if item in paths
+            },
+            "title_summary": {
+                item: (asked(wording.title_question, item), None) for item in needed.get("title_summary", ())
+            },
+        }
+        total = 0.0
+        for name, own in questions.items():
+            catalogue.texts[name] = {}
+            for item, text, seconds in self.summariser.summaries(own, self.progress) if own else ():
+                catalogue.texts[name][item] = text
+                total += seconds
+        if count := sum(map(len, questions.values())):
+            catalogue.counts |= {
+                "summaries written": self.summariser.written,
+                "summaries reused": count - self.summariser.written,
+            }
+        return total
+
+
+def _usable(paths: dict[int, Path]) -> dict[int, Path]:
+    with ThreadPoolExecutor(4) as pool:
+        opens = list(pool.map(lambda path: open_photo(path, 64) is not None, paths.values()))
+    return dict(compress(paths.items(), opens))

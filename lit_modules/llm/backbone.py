@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
 
 from datamodules.errors import UserError, first_line
 from lit_modules.adapters.factors import read_adapter
@@ -54,6 +54,7 @@ class Backbone:
         )
         self.runner = Runner(self.model, settings.engine)
         self.adapted: Any = None
+        self.sharded = False
 
     @cached_property
     def vision(self) -> Vision:
@@ -113,11 +114,37 @@ class Backbone:
         if self.settings.gradient_checkpointing:
             self.model.activation_checkpointing_enable()
 
+    def shard(self, mesh: Any) -> None:
+        """Spread the layers' frozen weights over the processes. The adapter and the embeddings stay whole in each."""
+        from torch.distributed.fsdp import fully_shard
+
+        if self.sharded:
+            return
+        layers = max(
+            (own for own in self.model.get_decoder().modules() if isinstance(own, torch.nn.ModuleList)), key=len
+        )
+        frozen = {weight for name, weight in layers.named_parameters() if "lora_" not in name}
+        whole = set(self.model.parameters()) - frozen
+        for module in (*layers, self.model):
+            fully_shard(module, mesh=mesh, ignored_params=whole)
+        self.sharded = True
+
     def fold(self) -> None:
         """Add the adapter into the weights, where it costs no time. 8-bit weights are too coarse to hold it."""
         if self.adapted is not None and not getattr(self.model, "is_quantized", False):
             self.adapted.merge_and_unload()
             self.adapted, self.runner.precision = None, nullcontext
+
+    def export(self, folder: Path) -> None:
+        """As a stock model that decodes greedily and stops where it was taught to."""
+        self.fold()
+        self.runner.use_attention(ours=False)
+        vars(self.model).pop("peft_config", None)
+        self.model.generation_config = GenerationConfig(
+            eos_token_id=sorted(self.encoder.ends), pad_token_id=self.encoder.end
+        )
+        self.model.save_pretrained(folder)
+        (self._processor or self.encoder.tokenizer).save_pretrained(folder)
 
     def for_prediction(self) -> None:
         self.fold()

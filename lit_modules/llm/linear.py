@@ -76,5 +76,5 @@ def prepack(model: nn.Module) -> None:
             and layer.weight.dtype == torch.bfloat16
         ):
             weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
-            layer.forward = partial(_prepacked, weight, layer.bias)
+            vars(layer)["forward"] = partial(_prepacked, weight, layer.bias)
             layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)

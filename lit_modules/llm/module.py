@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.item_prompts import Dress
 from datamodules.prompts import Prompt
@@ -49,11 +50,17 @@ class LanguageModel(Learner):
         self.backbone.adapted.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)
 
+    def export(self, folder: Path) -> None:
+        self.backbone.export(folder)
+
     def restore(self, folder: Path) -> None:
         self.backbone.load_adapter(folder)
 
     def train(self, mode: bool = True) -> Self:
         self.backbone.model.train(mode)
+        # With sharded weights, each process must make the same number of passes in a step: one.
+        one_pass = {"pack_tokens": 2**31} if mode and self.backbone.sharded else {}
+        self.runner.settings = self.settings.engine.model_copy(update=one_pass)
         return super().train(mode)
 
     def on_predict_start(self) -> None:
@@ -112,7 +119,18 @@ class LanguageModel(Learner):
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
         prompts, answers = self.supervised(examples)
-        return answer_losses(self.runner, prompts, answers, token_weights(examples, list(map(len, answers))))
+        weights, (mine, counts) = token_weights(examples, list(map(len, answers))), self.share_of(len(examples))
+        prompts, answers = ([rows[number] for number in mine] for rows in (prompts, answers))
+        return answer_losses(self.runner, prompts, answers, [weights[number] * counts for number in mine])
+
+    def share_of(self, count: int) -> tuple[Sequence[int], bool]:
+        """This process's examples, and whether they count. With none of its own, it still takes part in the pass."""
+        mine = self.shard(count)
+        return mine or [0], bool(mine)
+
+    def configure_model(self) -> None:
+        if self.settings.strategy == "fsdp" and self.device_mesh:
+            self.backbone.shard(self.device_mesh["data_parallel"])
 
     def _writer(self, task: Task, example: Example, prompt: Tokens, limit: int) -> Writer:
         def trie_after(written: tuple[str, ...]) -> Trie:

@@ -43,7 +43,7 @@ class PerCandidate(HybridModel):
         size = 0
         for example in examples:
             branches = self._branches(example)
-            if pack and size + _tree_size(branches) > self.settings.engine.pack_tokens:
+            if pack and size + _tree_size(branches) > self.runner.settings.pack_tokens:
                 yield self._margins(pack)
                 pack, size = [], 0
             size += _tree_size(branches) - (shared_length(pack[0][1][0].tokens, branches[0].tokens) if pack else 0)
@@ -71,12 +71,13 @@ class PerCandidate(HybridModel):
         return self.fusion.affinity(*map(self.runner.tensor, rows))
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
-        for pack in self._scored(examples):
+        mine, counts = self.share_of(len(examples))
+        for pack in self._scored([examples[number] for number in mine]):
             targets = [example.fields["candidate_ids"].index(example.target) for example, _, _ in pack]
             losses = [
                 -functional.log_softmax(own, 0)[target] for (_, _, own), target in zip(pack, targets, strict=True)
             ]
-            yield torch.stack(losses).sum() / len(examples)
+            yield torch.stack(losses).sum() * counts / len(examples)
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
         answers = []

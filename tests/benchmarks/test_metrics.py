@@ -19,7 +19,7 @@ def measure(task):
 def totals(own, predictions, targets, **more):
     pairs = zip(predictions, targets, strict=True)
     return sum(
-        own.counts({"prediction": p, "target": t, "valid": p is not None, "inputs": {}, **more}) for p, t in pairs
+        own.counts([{"prediction": p, "target": t, "valid": p is not None, "inputs": {}, **more}]) for p, t in pairs
     )
 
 

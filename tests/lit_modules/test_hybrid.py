@@ -210,8 +210,8 @@ def test_the_best_epoch_is_the_one_that_is_saved(smoke):
     ]
     assert curve.index(max(curve)) == len(curve) - 3 < 27
     opened = reopened(long)
-    task = opened.data.tasks["bundles"]
-    answers = opened.system.eval().answer(task, list(task.validation))
+    task = opened.tasks["bundles"]
+    answers = opened.answer(task, list(task.validation))
     assert sum(own.prediction == own.example.target for own in answers) / len(answers) == pytest.approx(max(curve)[0])
 
 

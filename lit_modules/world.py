@@ -1,0 +1,98 @@
+"""The processes that share a run. With one process, every function here does the obvious."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from torch import distributed
+
+from datamodules.errors import UserError
+from lit_modules.hardware import device_of
+from lit_modules.settings import SystemSettings
+
+Value = TypeVar("Value")
+LONGEST_WAIT = timedelta(days=2)
+"""Others wait while the first process downloads or summarises. A process that dies is noticed at once."""
+
+
+def environment() -> ClusterEnvironment:
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    return SLURMEnvironment(auto_requeue=False) if _is_slurm_task() else LightningEnvironment()
+
+
+def _is_slurm_task() -> bool:
+    return "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+
+
+def was_launched() -> bool:
+    """Whether this process is one of several that torchrun, srun or our own launcher started."""
+    return _is_slurm_task() or ("LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1)
+
+
+@contextmanager
+def joined(settings: SystemSettings) -> Iterator[None]:
+    cluster, wanted = environment(), settings.devices * settings.num_nodes
+    started = int(os.environ["SLURM_STEP_NUM_TASKS" if _is_slurm_task() else "WORLD_SIZE"])
+    if started != wanted:
+        raise UserError(
+            f"{started} processes were started, and --devices times --num-nodes is {wanted}. Make them agree."
+        )
+    if on_gpu := device_of(settings).type == "cuda":
+        torch.cuda.set_device(cluster.local_rank())
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+        init_method="env://" if "MASTER_ADDR" in os.environ else f"tcp://{cluster.main_address}:{cluster.main_port}",
+        rank=cluster.node_rank() * settings.devices + cluster.local_rank(),
+        world_size=wanted,
+        timeout=LONGEST_WAIT,
+    )
+    yield
+    distributed.destroy_process_group()
+
+
+def size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def own(things: Sequence[Value]) -> Sequence[Value]:
+    return things[rank() :: size()]
+
+
+def from_first(compute: Callable[[], Value]) -> Value:
+    """Only the first process computes it. All wait for it, and get it."""
+    box = [compute() if rank() == 0 else None]
+    if size() > 1:
+        distributed.broadcast_object_list(box)
+    return box[0]  # type: ignore[return-value]
+
+
+def gathered(value: Value) -> list[Value]:
+    """Every process's value in the first, and none in the others."""
+    values = [value] * size() if rank() == 0 else []
+    if size() > 1:
+        distributed.gather_object(value, values or None)
+    return values
+
+
+@contextmanager
+def first_then_others() -> Iterator[None]:
+    """The first process fills the caches that the others then read."""
+    if rank():
+        from_first(int)
+    yield
+    if not rank():
+        from_first(int)
