@@ -1,5 +1,7 @@
 """The `lightning` program: a table from each command to its function in `benchmarks.commands`."""
 
+import atexit
+import gc
 import os
 import sys
 from argparse import SUPPRESS, ArgumentParser
@@ -106,6 +108,7 @@ def parser() -> ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser().parse_args(arguments))
+    atexit.register(gc.freeze)  # Else Python spends a second on garbage before it exits.
     from benchmarks import commands
 
     return reported(getattr(commands, options.pop("function")), options)

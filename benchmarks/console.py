@@ -1,5 +1,6 @@
 """Results go to standard output, and progress to standard error. Libraries say nothing."""
 
+import gc
 import logging
 import sys
 import warnings
@@ -66,9 +67,15 @@ def progress_bar() -> Progress:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
+    # Importing makes a million objects that live on. Looking for garbage among them takes 0.4 s each time.
+    collecting = gc.isenabled()
+    gc.disable()
     import lightning  # noqa: F401  Both set their log levels on import.
     from transformers.utils import logging as transformers_logging
 
+    gc.freeze()
+    if collecting:
+        gc.enable()
     levels = {logger: logger.level for logger in map(logging.getLogger, LIBRARIES)}
     # The hook hides transformers' own bars and leaves those of downloads.
     hook = transformers_logging.set_tqdm_hook(
@@ -80,6 +87,7 @@ def quiet_libraries() -> Iterator[None]:
                 logger.setLevel(logging.ERROR)
             yield
     finally:
+        gc.unfreeze()
         transformers_logging.set_tqdm_hook(hook)
         for logger, level in levels.items():
             logger.setLevel(level)

@@ -183,6 +183,8 @@ class SystemSettings(Section):
     bundler: BundlerSettings = BundlerSettings()
     summaries: SummarySettings = SummarySettings()
     split_photos: bool = False
+    constrained: bool = True
+    """Whether constrained decoding is run beside free decoding."""
 
     api: str | None = None
     """A URL, or a name from `endpoints`."""
@@ -190,7 +192,7 @@ class SystemSettings(Section):
     requests: RequestSettings = RequestSettings()
 
     hashed_when_set = (
-        "predictions",
+        *("predictions", "constrained"),
         *("keep_epoch", "patience", "search", "stages", "fusion", "features", "bundler", "summaries", "split_photos"),
     )
 

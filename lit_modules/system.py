@@ -90,6 +90,10 @@ class System(LightningModule):
     def prepare(self, pretrained: Any) -> None:
         """Load what is needed to answer. `pretrained` is None unless `needs_model`."""
 
+    def sizes(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
+        """The pack and batch sizes in use. Those of an `earlier` part of the run are taken on."""
+        return self.settings.engine.model_dump()
+
     def plan(self) -> str:
         """What answering would cost, for --dry-run."""
         return ""

@@ -13,6 +13,14 @@ os.environ.pop("OPENAI_API_KEY", None)
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["AISLEBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,6 +24,7 @@ from benchmarks.scoring.metrics import Measure
 from benchmarks.scoring.tally import tally
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError
+from datamodules.files.cache import read_checked, write_checked
 from datamodules.hashing import digest_file
 from datamodules.item_prompts import FROM_PHOTO
 from datamodules.module import ShopDataModule
@@ -181,7 +183,20 @@ class Run:
             self.system.restore(Path(self.settings.adapter))
         with nullcontext() if world.rank() else self.folder.opened():
             if not world.from_first(lambda: self.folder.finished):
+                self._settle_sizes()
                 self._predict_and_score(*self._checkpoint())
+
+    def _settle_sizes(self) -> dict[str, Any] | None:
+        """A GPU's sizes follow its free memory. A resumed run keeps its first, since in bfloat16 they move rounding."""
+        if not self.system:
+            return None
+        path, system = self.folder.progress / "sizes.json", self.system
+
+        def settle() -> dict[str, Any]:
+            write_checked(path, sizes := system.sizes(read_checked(path)))
+            return sizes
+
+        return system.sizes(world.from_first(settle))
 
     def _describe_items(self) -> None:
         with progress_bar() as bar:
@@ -220,6 +235,7 @@ class Run:
         return train_once(system, self.data, planned_cards(system, self.data, self.base))
 
     def _predict_and_score(self, card: Card | None, checkpoint: str | None) -> None:
+        sizes = self._settle_sizes()  # Again, since a search or sharding ends with a new system.
         every = {
             (task, system.name): Predictions(system, self.data, task, self.folder.progress)
             for task in self.settings.task
@@ -271,6 +287,7 @@ class Run:
                 "versions": {name: version(name) for name in VERSIONS},
                 "device": device_of(self.settings).type,
                 "processes": world.size(),
+                "engine": sizes,
                 "rows": {name: task.summary() for name, task in self.data.tasks.items()},
                 "card": card.model_dump() if card else None,
             }

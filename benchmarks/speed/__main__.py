@@ -1,34 +1,80 @@
 from argparse import SUPPRESS, ArgumentParser
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 from benchmarks import speed
 from benchmarks.cli import ARGUMENTS, reported
 from datamodules.errors import UserError
 
+RUN_FLAGS = ("--task", "--data", "--photos", "--profile", "--model", "--adapter", "--dtype", "--config", "--set")
+OWN_FLAGS: dict[str, dict[str, Any]] = {
+    "--rows": {"type": int, "default": 128, "help": "examples in the job"},
+    "--batch-sizes": {"type": int, "nargs": "+", "default": [16, 32, 64], "help": "to try the peer at"},
+    "--repeats": {"type": int, "default": 3, "help": "rounds; after the first, only each peer's best setting runs"},
+    "--only": {"default": "", "metavar": "PATTERN", "help": "leave out contenders whose name does not match"},
+    "--layers": {"type": int, "default": 32, "help": "fewer, for a small device"},
+    "--batch-size": {"type": int, "default": 64, "help": "of plain generate"},
+    "--share": {"type": float, "default": 1.0, "help": "of the official sizes"},
+    "folder": {"type": Path, "help": "for 3 GB of invented files"},
+}
 
-def main(work: str, rows: int, batch_sizes: list[int], repeats: int, **flags: object) -> None:
+
+def _print(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    for row in (header, ["---"] * len(header)):
+        print(f"| {' | '.join(row)} |")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def against_peer(work: str, rows: int, batch_sizes: list[int], repeats: int, only: str, **flags: Any) -> None:
     if not (find_spec("lm_eval") and find_spec("trl")):
         raise UserError("The peers are not installed. In the checkout, run: pip install '.[peers]'")
     from benchmarks.config import Request, resolve
-    from benchmarks.console import show
-    from benchmarks.report.terminal import grid
     from benchmarks.speed.race import HEADER, race
 
     if work == "train":
-        flags |= {"train_size": rows, "epochs": 1, "validation_size": 0, "limit": 1}
+        flags |= {"method": "lora", "train_size": rows, "epochs": 1, "validation_size": 0, "limit": 1}
     else:
-        flags |= {"limit": rows, "method": "lora" if "adapter" in flags else "zero-shot"}
-    settings = resolve(Request.of(**flags))  # type: ignore[arg-type]
-    table = grid(HEADER, race(settings, batch_sizes, repeats))
-    show(f"{work} {settings.task[0]}, up to {rows} rows, {settings.model}", table)
+        flags |= {"limit": rows} | ({} if "adapter" in flags else {"method": "zero-shot"})
+    _print(HEADER, race(resolve(Request.of(**flags)), batch_sizes, repeats, only))
 
+
+def main(work: str, **options: Any) -> None:
+    if work == "shape":
+        from benchmarks.speed import shape
+
+        _print(shape.HEADER, shape.shape_race(**options))
+    elif work == "scale":
+        from benchmarks.speed import scale
+
+        _print(scale.HEADER, scale.scale_rows(**options))
+    elif work == "photos":
+        from benchmarks.config import Request, resolve
+        from benchmarks.console import quiet_libraries
+        from benchmarks.speed import photos
+
+        count = options.pop("rows")
+        with quiet_libraries():
+            _print(photos.HEADER, photos.photo_race(resolve(Request.of(**{"task": "rerank", **options})), count))
+    else:
+        against_peer(work, **options)
+
+
+WORKS = {
+    "evaluate": ("beside lm-eval", ("--rows", "--batch-sizes", "--repeats", "--only", *RUN_FLAGS)),
+    "train": ("beside TRL", ("--rows", "--batch-sizes", "--repeats", "--only", *RUN_FLAGS)),
+    "photos": ("summaries, beside a plain generate loop", ("--rows", *RUN_FLAGS)),
+    "shape": ("Llama-2-7B's shape, beside plain transformers", ("--rows", "--layers", "--batch-size", "--repeats")),
+    "scale": ("start-up, and files of the official sizes", ("folder", "--share")),
+}
 
 if __name__ == "__main__":
-    parser = ArgumentParser("python -m benchmarks.speed", description=speed.__doc__, argument_default=SUPPRESS)
-    parser.add_argument("work", choices=["evaluate", "train"])
-    parser.add_argument("--rows", type=int, default=128, help="examples in the job")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64], help="to try lm-eval at")
-    parser.add_argument("--repeats", type=int, default=1)
-    for flag in ("--task", "--data", "--profile", "--model", "--adapter", "--dtype", "--config", "--set"):
-        parser.add_argument(flag, **ARGUMENTS[flag])
+    parser = ArgumentParser("python -m benchmarks.speed", description=speed.__doc__)
+    works = parser.add_subparsers(dest="work", required=True)
+    for name, (summary, flags) in WORKS.items():
+        command = works.add_parser(name, help=summary, argument_default=SUPPRESS)
+        for flag in flags:
+            command.add_argument(flag, **(ARGUMENTS | OWN_FLAGS)[flag])
     raise SystemExit(reported(main, vars(parser.parse_args())))

@@ -1,15 +1,20 @@
 """Each tool's way of doing one job. The clock covers tokenising and the work, and leaves out loading."""
 
 import contextlib
-from dataclasses import dataclass, field
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
+from benchmarks.runs.folder import Results
 from benchmarks.runs.meter import Meter
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
+from benchmarks.speed.ceiling import Operations, ceiling
 from lit_modules.hardware import device_of
 
 
@@ -32,15 +37,34 @@ class Outcome:
     peak_memory_mb: float
     outputs: dict[str, list[str]] = field(default_factory=dict)
     """By decoding."""
+    ceiling_share: float | None = None
+
+
+def _outcome(run: Results) -> Outcome:
+    cost, outputs = run["results"][0]["cost"], dict[str, list[str]]()
+    for sample in () if run.settings.trains else run.samples():
+        outputs.setdefault(sample["decoding"], []).append(sample["output"])
+    return Outcome(cost["fit_seconds" if run.settings.trains else "predict_seconds"], cost["peak_memory_mb"], outputs)
+
+
+class _CountedRun(Run):
+    def _prepare(self, system: Any) -> None:
+        super()._prepare(system)
+        self.operations = Operations(system.backbone.model)
 
 
 def ours(job: Job, scratch: Path) -> Outcome:
     with contextlib.chdir(scratch):
-        run = Run(job.settings).carry_out()
-    cost, outputs = run["results"][0]["cost"], dict[str, list[str]]()
-    for sample in run.samples():
-        outputs.setdefault(sample["decoding"], []).append(sample["output"])
-    return Outcome(cost["fit_seconds" if job.settings.trains else "predict_seconds"], cost["peak_memory_mb"], outputs)
+        outcome = _outcome((run := _CountedRun(job.settings)).carry_out())
+    peak = ceiling(device_of(job.settings), getattr(torch, job.settings.dtype))
+    return replace(outcome, ceiling_share=run.operations.total / outcome.seconds / peak)
+
+
+def our_command(job: Job, scratch: Path) -> Outcome:
+    (scratch / "job.yaml").write_text(yaml.safe_dump(job.settings.as_config()))
+    words = ["run", "benchmark", "--config", "job.yaml", "--out", "run"]
+    subprocess.run([sys.executable, "-m", "benchmarks", *words], cwd=scratch, capture_output=True, check=True)
+    return _outcome(Results(scratch / "run"))
 
 
 def _harness(job: Job, batch_size: int) -> Any:
@@ -74,7 +98,7 @@ def lm_eval_generation(job: Job, scratch: Path, batch_size: int) -> Outcome:
         return Outcome(meter.seconds, meter.peak_memory_mb, {"free": outputs})
 
 
-def trl(job: Job, scratch: Path, **options: Any) -> Outcome:
+def trl(job: Job, scratch: Path, rows_at_once: int = 0, attention: str = "sdpa", **options: Any) -> Outcome:
     import datasets
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, PrinterCallback
@@ -86,12 +110,14 @@ def trl(job: Job, scratch: Path, **options: Any) -> Outcome:
 
     settings, lora = job.settings, job.settings.lora
     datasets.disable_progress_bars()
-    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=settings.dtype)
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=settings.dtype, attn_implementation=attention)
+    at_once = rows_at_once or settings.batch_size
     rows = {"prompt": job.prompts, "completion": [job.lead + answer + job.end for answer in job.answers]}
     config = SFTConfig(
         str(scratch),
         num_train_epochs=settings.epochs,
-        per_device_train_batch_size=settings.batch_size,
+        per_device_train_batch_size=at_once,
+        gradient_accumulation_steps=1 if options.get("packing") else settings.batch_size // at_once,
         learning_rate=settings.learning_rate,
         bf16=settings.dtype == "bfloat16",
         use_cpu=device_of(settings).type == "cpu",

@@ -1,9 +1,12 @@
 """One job for every contender, each in a fresh process."""
 
 import multiprocessing
+import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import groupby, product
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory, mkdtemp
@@ -17,7 +20,8 @@ from benchmarks.speed.contenders import Job, Outcome
 from datamodules.errors import UserError
 from lit_modules.llm.module import LanguageModel
 
-HEADER = ["tool", "seconds", "times ours", "peak MB", "same answers"]
+HEADER = ["tool", "setting", "seconds", "times ours", "whole process", "peak MB", "same answers", "of ceiling"]
+OURS = "aislebench"
 Result = TypeVar("Result")
 Contender = Callable[[Job, Path], Outcome]
 
@@ -41,7 +45,7 @@ def _job(settings: RunSettings, folder: Path) -> Job:
         tokenizer.decode(tokens[: max(limits)]).strip() for tokens in encoder.answers(list(map(task.answer, examples)))
     ]
     return Job(
-        run.settings.model_copy(update={"tasks": tasks}),
+        run.settings.model_copy(update={"tasks": tasks, "constrained": bool(task.format.options(examples[0].fields))}),
         folder / "model",
         [prompt.text for prompt in prompts],
         answers,
@@ -52,16 +56,22 @@ def _job(settings: RunSettings, folder: Path) -> Job:
     )
 
 
-def _field(job: Job, batch_sizes: Sequence[int]) -> Iterator[tuple[str, Contender]]:
-    yield "aislebench", contenders.ours
+def _field(job: Job, batch_sizes: Sequence[int]) -> Iterator[tuple[str, str, Contender]]:
+    """Each contender's family and setting."""
+    yield OURS, "Python", contenders.ours
+    yield "aislebench command", "", contenders.our_command
     if job.settings.trains:
-        yield "TRL, defaults", contenders.trl
-        yield "TRL, no gradient checkpointing", partial(contenders.trl, gradient_checkpointing=False)
+        yield "TRL defaults", "", contenders.trl
+        for attention, loss in product(("sdpa", "eager"), ("chunked_nll", "nll")):
+            lean = partial(contenders.trl, gradient_checkpointing=False, attention=attention, loss_type=loss)
+            for size in (size for size in (1, 2, 4, 8) if job.settings.batch_size % size == 0):
+                yield "TRL tuned", f"{attention}, {loss}, {size} at once", partial(lean, rows_at_once=size)
+            yield "TRL tuned", f"{attention}, {loss}, packing", partial(lean, rows_at_once=1, packing=True)
         return
     for size in batch_sizes:
-        yield f"lm-eval generation, batch {size}", partial(contenders.lm_eval_generation, batch_size=size)
+        yield "lm-eval generation", f"batch {size}", partial(contenders.lm_eval_generation, batch_size=size)
     for size in batch_sizes if job.options else ():
-        yield f"lm-eval log-likelihood, batch {size}", partial(contenders.lm_eval_likelihood, batch_size=size)
+        yield "lm-eval log-likelihood", f"batch {size}", partial(contenders.lm_eval_likelihood, batch_size=size)
 
 
 def _apart(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -75,24 +85,51 @@ def _quietly(function: Callable[..., Result], *arguments: Any) -> Result:
         return function(*arguments)
 
 
-def race(settings: RunSettings, batch_sizes: Sequence[int], repeats: int) -> list[list[str]]:
-    """Rows under HEADER. The contenders take turns, and each gets the median of its times."""
-    outcomes: dict[str, list[Outcome]] = {}
+def _timed(contender: Contender, job: Job, scratch: Path) -> tuple[Outcome, float]:
+    """With the seconds of the whole process, start-up and loading included."""
+    start = time.perf_counter()
+    outcome = contender(job, scratch) if contender is contenders.our_command else _apart(contender, job, scratch)
+    return outcome, time.perf_counter() - start
+
+
+def race(settings: RunSettings, batch_sizes: Sequence[int], repeats: int, only: str = "") -> list[list[str]]:
+    """Rows under HEADER. The first round finds each family's best setting, and these then take turns."""
     with TemporaryDirectory() as folder:
         job = _apart(_job, settings, Path(folder))
-        for name, contender in list(_field(job, batch_sizes)) * repeats:
-            outcome = _apart(contender, job, Path(mkdtemp(dir=folder)))
-            outcomes.setdefault(name, []).append(outcome)
-            note(f"{name}: {outcome.seconds:.1f} s")
-    seconds = {name: median(outcome.seconds for outcome in own) for name, own in outcomes.items()}
-    rows = []
-    for name, (first, *_) in outcomes.items():
-        same = [
-            ours.strip() == theirs.strip()
-            for decoding, outputs in first.outputs.items()
-            for ours, theirs in zip(outcomes["aislebench"][0].outputs[decoding], outputs, strict=True)
-        ]
-        agreement = f"{mean(same):.1%}" if same and name != "aislebench" else ""
-        ratio, peak = seconds[name] / seconds["aislebench"], max(outcome.peak_memory_mb for outcome in outcomes[name])
-        rows.append([name, f"{seconds[name]:.1f}", f"{ratio:.2f}", f"{peak:,.0f}", agreement])
-    return rows
+
+        def attempt(family: str, setting: str, contender: Contender) -> tuple[Outcome, float]:
+            timing = _timed(contender, job, Path(mkdtemp(dir=folder)))
+            note(f"{family} {setting}: {timing[0].seconds:.1f} s")
+            return timing
+
+        field = [own for own in _field(job, batch_sizes) if own[0] == OURS or re.search(only, f"{own[0]} {own[1]}")]
+        timings = {own: [attempt(*own)] for own in field}
+        families = groupby(field, key=lambda own: own[0])
+        best = [min(rivals, key=lambda own: timings[own][0][0].seconds) for _, rivals in families]
+        for own in best * (repeats - 1):
+            timings[own].append(attempt(*own))
+    return [_row(*own[:2], timings[own], timings[best[0]]) for own in best]
+
+
+def _row(
+    family: str, setting: str, timings: list[tuple[Outcome, float]], ours: list[tuple[Outcome, float]]
+) -> list[str]:
+    seconds, our_seconds = (median(outcome.seconds for outcome, _ in own) for own in (timings, ours))
+    same = [
+        mine.strip() == theirs.strip()
+        for decoding, outputs in timings[0][0].outputs.items()
+        for mine, theirs in zip(ours[0][0].outputs[decoding], outputs, strict=True)
+    ]
+    shares = [outcome.ceiling_share for outcome, _ in timings if outcome.ceiling_share]
+    return [
+        *(
+            family,
+            setting,
+            f"{seconds:.1f}",
+            f"{seconds / our_seconds:.2f}",
+            f"{median(whole for _, whole in timings):.1f}",
+        ),
+        f"{max(outcome.peak_memory_mb for outcome, _ in timings):,.0f}",
+        f"{mean(same):.1%}" if same and family != OURS else "",
+        f"{median(shares):.0%}" if shares else "",
+    ]

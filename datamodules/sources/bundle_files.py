@@ -35,7 +35,7 @@ class Bundle(NamedTuple):
 
 
 def download(dataset: str) -> Path:
-    from huggingface_hub import HfApi, hf_hub_url
+    from huggingface_hub import HfApi
 
     hub = HfApi()
 
@@ -56,13 +56,7 @@ def download(dataset: str) -> Path:
             "Download the data yourself and pass its folder to --data."
         )
     names = [files[name] for name in (*NEEDED, "count.json", USERS, *TENSORS.values()) if name in files]
-    return fetch(
-        dataset,
-        [
-            Remote(hf_hub_url(REPOSITORY, name, repo_type="dataset", revision=REVISION, endpoint=hub.endpoint))
-            for name in names
-        ],
-    )
+    return fetch(dataset, [Remote(f"{hub.endpoint}/datasets/{REPOSITORY}/resolve/{REVISION}/{name}") for name in names])
 
 
 def _json(path: Path) -> Any:

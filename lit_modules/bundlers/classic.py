@@ -59,15 +59,15 @@ class HyperGraph(Bundler):
     def build(self, vectors: ItemVectors) -> nn.ModuleDict:
         baskets, device = vectors.catalogue.baskets, device_of(self.settings)
         self.by_bundle, self.by_item = as_tensor(baskets, device), as_tensor(baskets.T, device)
-        self.sizes = torch.from_numpy(baskets.sum(1)).to(device)[:, None]
+        self.members = torch.from_numpy(baskets.sum(1)).to(device)[:, None]
         return nn.ModuleDict({"slots": ItemSlots(vectors)})
 
     def logits(self, given: Sets, left_out: list[int] | None = None) -> Tensor:
-        edges = torch.ones_like(self.sizes)
+        edges = torch.ones_like(self.members)
         edges[left_out or []] = 0
         scale = (self.by_item @ edges).clamp(min=1).rsqrt()
         own = self.network["slots"](slice(None)).mean(-2)
-        gathered = SparseProduct.apply(self.by_bundle, self.by_item, scale * own) * edges / self.sizes
+        gathered = SparseProduct.apply(self.by_bundle, self.by_item, scale * own) * edges / self.members
         spread = scale * SparseProduct.apply(self.by_item, self.by_bundle, gathered)
         every = own / 2 + functional.dropout(spread, 0.2, self.training) / 3
         return masked_mean(functional.embedding(given.items, every), given.present) @ every.T

@@ -105,7 +105,8 @@ class TreeLayout:
     def __init__(self, tree: Tree, prefix: Tensor | None = None, keep: bool = False) -> None:
         """`prefix` is [layers, 2, tokens, key heads, width], as `kept` gives it."""
         self.prefix, self._keep = prefix, keep
-        self._kept: list[Tensor] = []
+        self.states: list[Tensor] = []
+        """If kept: each layer's keys, and then its values."""
         self.layers_seen: list[int] = []
         offset, size = (0 if prefix is None else prefix.shape[2]), len(tree)
         self.tokens, self.positions = tree.tokens, tree.depths + offset
@@ -130,7 +131,7 @@ class TreeLayout:
         heads, (_, key_heads, width) = query.shape[1], key.shape
         self.layers_seen.append(layer)
         if self._keep:
-            self._kept += [key, value]
+            self.states += [key, value]
         if self.prefix is not None:
             key, value = torch.cat([self.prefix[layer, 0], key]), torch.cat([self.prefix[layer, 1], value])
         self._sorted, self._unsorted = self._sorted.to(query.device), self._unsorted.to(query.device)
@@ -143,7 +144,7 @@ class TreeLayout:
         return _by_token(torch.cat(outputs), heads).index_select(0, self._unsorted)
 
     def kept(self) -> Tensor:
-        return torch.stack(self._kept).unflatten(0, (-1, 2))
+        return torch.stack(self.states).unflatten(0, (-1, 2))
 
 
 class RowLayout:

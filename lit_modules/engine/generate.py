@@ -28,6 +28,11 @@ def generate(runner: Runner, writers: Sequence[Writer], closers: Tokens) -> Iter
     yield from plain.generate(runner, beyond, closers)
 
 
+def _within_reach(logits: Tensor, writers: Sequence[Writer]) -> Tensor:
+    """Constrained writers look at logits row by row, and on a GPU each look would wait for it."""
+    return logits.cpu() if any(writer.constrained for writer in writers) else logits
+
+
 def _follow(
     writer: Writer, branches: Sequence[Tokens], rows: Sequence[Sequence[int]], best: Tokens, logits: Tensor
 ) -> tuple[int, int]:
@@ -96,12 +101,12 @@ class _Batch:
         wanted = np.unique(np.concatenate(tails))
         rows = [np.searchsorted(wanted, tail) for tail in tails]
         layout = TreeLayout(tree, self.prefix, keep=True)
-        logits = self.runner.logits(layout, wanted)
+        logits = _within_reach(self.runner.logits(layout, wanted), writers)
         best = greedy(logits)
         if any(writer.options for writer in writers):
             scores = option_scores(logits, rows, every, self.closers)
 
-        first, kept = 0, None
+        first, staying = 0, {}
         for writer, trunk, own in zip(writers, trunks, branches, strict=True):
             mine = slice(first, first := first + len(own))
             writer.scores = scores[mine] if writer.options else []
@@ -109,18 +114,26 @@ class _Batch:
             if writer.done:
                 yield writer
             else:
-                kept = layout.kept() if kept is None else kept
-                self._admit(writer, kept[:, :, self.runner.tensor(tree.paths[mine][branch][: len(trunk) + steps])])
+                staying[writer] = tree.paths[mine][branch][: len(trunk) + steps]
+        if staying:
+            self._admit(staying, layout.states)
 
-    def _admit(self, writer: Writer, kept: Tensor) -> None:
-        layers, _, length, key_heads, width = kept.shape
-        if self.cache is None:
-            self.cache = kept.new_empty(layers, 2, self.capacity, key_heads, self.length, width)
-        row = self.cache[:, :, len(self.active)]
-        row[:, :, :, :length] = kept.transpose(2, 3)
-        row[:, :, :, length:] = 0  # A masked place still counts if it holds a NaN.
-        self.active.append(writer)
-        self.cached.append(length)
+    def _admit(self, nodes_of: dict[Writer, np.ndarray], states: list[Tensor]) -> None:
+        """Copy the writers' keys and values from a pack into rows of the cache."""
+        _, key_heads, width = states[0].shape
+        if self.cache is None:  # Zeros, since a masked place still counts if it holds a NaN.
+            self.cache = states[0].new_zeros(len(states) // 2, 2, self.capacity, key_heads, self.length, width)
+        heads, paths = np.arange(key_heads)[:, None], list(nodes_of.values())
+        sources = [nodes * key_heads + heads for nodes in paths]
+        places = [
+            ((row * key_heads + heads) * self.length + np.arange(len(nodes)))
+            for row, nodes in enumerate(paths, len(self.active))
+        ]
+        source, place = (self.runner.tensor(np.concatenate(own, axis=None)) for own in (sources, places))
+        for cached, state in zip(self.cache.view(len(states), -1, width), states, strict=True):
+            cached.index_copy_(0, place, state.reshape(-1, width).index_select(0, source))
+        self.active += nodes_of
+        self.cached += map(len, paths)
 
     def _decode(self) -> Iterator[Writer]:
         assert self.cache is not None
@@ -131,7 +144,8 @@ class _Batch:
         ]
         ends = np.cumsum([len(feed) for feed in feeds])
         wanted = np.concatenate([np.arange(end - len(draft) - 1, end) for end, draft in zip(ends, drafts, strict=True)])
-        logits = self.runner.logits(RowLayout(self.cache, self.prefix, self.cached, feeds), wanted)
+        layout = RowLayout(self.cache, self.prefix, self.cached, feeds)
+        logits = _within_reach(self.runner.logits(layout, wanted), self.active)
         best, first = greedy(logits), 0
         for row, (writer, feed, draft) in enumerate(zip(self.active, feeds, drafts, strict=True)):
             _, steps = _follow(writer, [draft], [range(first, first := first + len(draft) + 1)], best, logits)

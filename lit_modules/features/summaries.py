@@ -79,7 +79,9 @@ class Summariser:
         for start in range(0, len(missing), BATCH):
             progress(start, len(missing))
             system, batch, clock = self.system, missing[start : start + BATCH], time.perf_counter()
-            texts = system.reply([_prompt(*question) for _, question in batch], self.settings.summaries.max_new_tokens)
+            texts = system.reply(
+                [summary_prompt(*question) for _, question in batch], self.settings.summaries.max_new_tokens
+            )
             seconds = (time.perf_counter() - clock) / len(batch)
             for (key, _), text in zip(batch, texts, strict=True):
                 found[key] = store(
@@ -91,7 +93,7 @@ class Summariser:
             yield item, " ".join(text.replace(MARK, " ").split()), seconds
 
 
-def _prompt(text: str, photo: Path | None) -> Prompt:
+def summary_prompt(text: str, photo: Path | None) -> Prompt:
     shown = (Part.of(Slot("photo", str(photo))),) if photo else ()
     return Prompt("", ((*shown, Part(text)),), (), "Answer:")
 

@@ -12,6 +12,7 @@ from datamodules.errors import UserError, first_line
 from lit_modules.adapters.factors import read_adapter
 from lit_modules.engine.encode import Encoder
 from lit_modules.engine.runner import Runner
+from lit_modules.engine.sizes import activation_bytes, fitted
 from lit_modules.hardware import device_of, dtype_of, mixed_precision
 from lit_modules.llm.linear import fuse_adapter, prepack
 from lit_modules.llm.vision import Vision
@@ -52,7 +53,12 @@ class Backbone:
             ends if isinstance(ends, list) else [ends],
             self._processor,
         )
-        self.runner = Runner(self.model, settings.engine)
+        self.engine, self._short_of_memory = settings.engine, False
+        if self.model.device.type == "cuda":
+            free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            each = activation_bytes(config, self.model.dtype.itemsize)
+            self.engine, self._short_of_memory = fitted(settings.engine, free, each, self.encoder.max_length)
+        self.runner = Runner(self.model, self.engine)
         self.adapted: Any = None
         self.sharded = False
 
@@ -111,7 +117,7 @@ class Backbone:
         self.model.eval()
 
     def save_memory(self) -> None:
-        if self.settings.gradient_checkpointing:
+        if self.settings.gradient_checkpointing or self._short_of_memory:
             self.model.activation_checkpointing_enable()
 
     def shard(self, mesh: Any) -> None:

@@ -23,6 +23,7 @@ from lit_modules.features.summaries import wanted_fields
 from lit_modules.learner import Learner, token_weights
 from lit_modules.llm.backbone import Backbone
 from lit_modules.pretrained import Pretrained
+from lit_modules.settings import EngineSettings
 from lit_modules.system import Answer
 
 PHOTO_PROMPTS = 24
@@ -42,6 +43,10 @@ class LanguageModel(Learner):
         self.backbone = Backbone(pretrained, self.settings)
         self.encoder, self.runner = self.backbone.encoder, self.backbone.runner
 
+    def sizes(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
+        self.backbone.engine = self.runner.settings = EngineSettings(**earlier) if earlier else self.backbone.engine
+        return self.backbone.engine.model_dump()
+
     def start_learning(self) -> None:
         self.backbone.new_adapter()
         self.adapter = nn.ParameterList(weight for weight in self.backbone.model.parameters() if weight.requires_grad)
@@ -60,7 +65,7 @@ class LanguageModel(Learner):
         self.backbone.model.train(mode)
         # With sharded weights, each process must make the same number of passes in a step: one.
         one_pass = {"pack_tokens": 2**31} if mode and self.backbone.sharded else {}
-        self.runner.settings = self.settings.engine.model_copy(update=one_pass)
+        self.runner.settings = self.backbone.engine.model_copy(update=one_pass)
         return super().train(mode)
 
     def on_predict_start(self) -> None:
@@ -155,7 +160,7 @@ class LanguageModel(Learner):
         prompt_of = dict(zip(writers, prompts, strict=True))
         for _ in self._write(prompt_of):
             self.on_progress(1)
-        twins = {writer: writer.held_to_format() for writer in writers if writer.cursor}
+        twins = {writer: writer.held_to_format() for writer in writers if writer.cursor and self.settings.constrained}
         list(self._write({twin: prompt_of[writer] for writer, twin in twins.items()}))
 
         free, constrained = [], []
@@ -177,7 +182,7 @@ class LanguageModel(Learner):
             else:
                 continue
             constrained.append(Answer.parsed(task, example, output, "constrained", output_tokens=size + 1, **shared))
-        return free, constrained
+        return free, constrained * self.settings.constrained
 
 
 def _has_photos(prompt: Prompt) -> bool:

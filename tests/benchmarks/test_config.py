@@ -75,7 +75,7 @@ def test_data_can_be_given_by_task():
         (["--model", "some/model"], "unreachable"),
         (["--model", "random:bert"], "not a whole causal language model"),
         (["--adapter", "."], "not a finished checkpoint"),
-        (["--api", "http://127.0.0.1:1/v1"], "only --method zero-shot or few-shot"),
+        (["--api", "http://127.0.0.1:1/v1"], "only methods that train nothing"),
         (["--method", "zero-shot", "--api", "http://me:secret@127.0.0.1/v1"], "no password"),
         (["--task", "esci,amasum", "--set", "tasks.esci.epochs=3"], "different values of 'epochs'"),
     ],

@@ -83,8 +83,8 @@ def test_an_unknown_study_or_setting_is_refused_before_anything_runs():
 
 def test_the_bundle_studies_pass_and_share_their_first_stage(cli):
     small = ("--limit", 2, "--train-size", 4, "--set", "validation_size=2", "--set", "floors=[random]")
-    status, output, _ = cli("run", "study", "bundle-all", "--profile", "smoke", *small, "--out", "all")
-    assert status == 0
+    status, output, error = cli("run", "study", "bundle-all", "--profile", "smoke", *small, "--out", "all")
+    assert status == 0, error[-2000:]
     cells = {path.parent.name: len(json.loads(path.read_text())["cells"]) for path in Path("all").glob("*/study.json")}
     assert sorted(cells.values()) == [3, 4, 4, 7, 8, 8, 8]
     assert "bundles candidates=20 on demo" in output

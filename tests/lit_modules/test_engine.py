@@ -136,7 +136,7 @@ def test_option_scores_and_free_output_equal_plain_rows(name):
     check_scores_and_outputs(name, "cpu")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_the_same_on_a_gpu(name):
     check_scores_and_outputs(name, "cuda")

@@ -1,0 +1,33 @@
+"""Pack and batch sizes for the memory that a GPU has left once the model is loaded."""
+
+from typing import Any
+
+from lit_modules.settings import EngineSettings
+
+LARGEST_PACK, MOST_ROWS = 8192, 512
+SHARE = 0.4
+"""Of the free memory, for activations and again for the generation cache."""
+
+
+def _rounded_down(count: float) -> int:
+    """To a power of two, so that small changes in free memory change nothing."""
+    return 1 << max(0, int(count).bit_length() - 1)
+
+
+def activation_bytes(config: Any, weight_bytes: int) -> int:
+    """An estimate of what training keeps for each token."""
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    return (config.num_hidden_layers * (20 * config.hidden_size + 5 * inner) + 2 * config.vocab_size) * weight_bytes
+
+
+def fitted(engine: EngineSettings, free: int, token_bytes: int, longest: int) -> tuple[EngineSettings, bool]:
+    """Sizes left at their defaults follow `free`. Also says whether a sequence of `longest` needs checkpointing."""
+    tokens = SHARE * free / token_bytes
+    chosen = {
+        "pack_tokens": min(LARGEST_PACK, _rounded_down(tokens)),
+        "rows": MOST_ROWS,
+        "cache_mb": _rounded_down(SHARE * free / 2**20),
+    }
+    defaults = EngineSettings()
+    changes = {key: value for key, value in chosen.items() if getattr(engine, key) == getattr(defaults, key)}
+    return engine.model_copy(update=changes), longest > 2 * tokens
