@@ -88,10 +88,11 @@ tasks:
     floors: &item-floors [random, popularity, co-occurrence, tf-idf]
     max_new_tokens: 4
     methods:
-      per-candidate:
+      per-candidate: &belongs
         prompt:
           instruction: A bundle holds these items.
           input: ["- {context}", "Does the next item belong in it? Answer Yes or No.", "- {candidates}"]
+      per-candidate-vst: *belongs
   pog:
     <<: *bundles
     about: Fashion outfits from Taobao.
@@ -211,6 +212,7 @@ methods:
   title-only: &strategy
     about: Rank from the titles of the user's purchases.
     module: lit_modules.llm.module:LanguageModel
+    only_for: ranking
   mm:
     <<: *strategy
     about: Rank from their titles and photos.
@@ -301,6 +303,7 @@ profiles:
     methods:
       bert: {model: "random:bert"}
       t5: {model: "random:t5"}
+      per-candidate-vst: {summaries: {model: "random:llava"}}
       clhe: &smoke-bundler {epochs: 2, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: []}}
       multivae: *smoke-bundler
       bilstm: *smoke-bundler
@@ -336,7 +339,7 @@ profiles:
         methods:
           mm-cot: {max_new_tokens: 256}
           per-candidate: &quick-next {model: HuggingFaceTB/SmolLM2-135M-Instruct, field_tokens: 18}
-          per-candidate-vst: {<<: *quick-next, summaries: {model: *small-vision}}
+          per-candidate-vst: *quick-next
       amazon_sports: *quick-rerank
       amazon_clothing: *quick-rerank
       amazon_beauty: *quick-rerank
@@ -344,7 +347,7 @@ profiles:
     methods:
       bundle-llm: &quick-hybrid {epochs: 1, learning_rate: 5.0e-4, fusion: {learning_rate: 2.0e-3, examples: 512}}
       per-candidate: *quick-hybrid
-      per-candidate-vst: *quick-hybrid
+      per-candidate-vst: {<<: *quick-hybrid, summaries: {model: *small-vision}}
       clhe: &quick-bundler {validation_size: 1000, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: [1.0e-5]}}
       multivae: *quick-bundler
       bilstm: *quick-bundler
@@ -406,7 +409,7 @@ profiles:
         optimizer: adamw
         lora: {rank: 8, alpha: 16, dropout: 0.05, targets: [q_proj, v_proj]}
       per-candidate: *paper-hybrid
-      per-candidate-vst: *paper-hybrid
+      per-candidate-vst: {<<: *paper-hybrid, summaries: {model: llava-hf/llava-1.5-7b-hf}}
       clhe: *bundler-training
       multivae: *bundler-training
       bilstm: *bundler-training
@@ -446,12 +449,13 @@ profiles:
         max_length: 4096
         methods:
           per-candidate: {model: Qwen/Qwen3-4B-Instruct-2507}
-          per-candidate-vst: {model: Qwen/Qwen3-4B-Instruct-2507, summaries: {model: *full-vision}}
+          per-candidate-vst: {model: Qwen/Qwen3-4B-Instruct-2507}
       amazon_sports: *full-rerank
       amazon_clothing: *full-rerank
       amazon_beauty: *full-rerank
       amazon_toys: *full-rerank
     methods:
+      per-candidate-vst: {summaries: {model: *full-vision}}
       bert: {<<: *bert, epochs: 5}
       t5: {model: google/flan-t5-base, learning_rate: 3.0e-4, schedule: linear, max_length: 512}
       clhe: *bundler-training

@@ -252,6 +252,11 @@ def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunS
                 f"--adapter trains nothing, so --{flag.replace('_', '-')} conflicts with it. Leave one out."
             )
         changes["adapter"] = str(Path(settings.adapter).expanduser().resolve())
+    for task in settings.task:
+        if settings.only_for not in (None, settings.tasks[task].format.kind):
+            raise UserError(
+                f"'{settings.method}' is for {settings.only_for} tasks, and {task} is not one. Choose another method."
+            )
     if settings.predictions:
         if settings.learns or settings.module == LANGUAGE_MODEL or card:
             raise UserError("--predictions scores a file and runs no model. Leave --method and --adapter out.")

@@ -23,7 +23,8 @@ UNSPACED = regex.compile(r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]+)")
 
 
 def clean_title(text: object) -> str:
-    return " ".join(html.unescape(str(text or "")).replace(MARK, " ").split())[:LONGEST_TITLE].strip()
+    whole = str(text or "").encode(errors="replace").decode()  # JSON may hold half of an emoji.
+    return " ".join(html.unescape(whole).replace(MARK, " ").split())[:LONGEST_TITLE].strip()
 
 
 def title_key(title: str) -> str:

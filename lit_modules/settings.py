@@ -145,6 +145,8 @@ class SystemSettings(Section):
     module: str
     """The LightningModule, as `module:Class`."""
     learns: bool = False
+    only_for: str | None = None
+    """The one kind of answer that a method's prompt suits."""
     model: str | None = None
     revision: str | None = None
     adapter: str | None = None
@@ -192,7 +194,7 @@ class SystemSettings(Section):
     requests: RequestSettings = RequestSettings()
 
     hashed_when_set = (
-        *("predictions", "constrained"),
+        *("predictions", "constrained", "only_for"),
         *("keep_epoch", "patience", "search", "stages", "fusion", "features", "bundler", "summaries", "split_photos"),
     )
 

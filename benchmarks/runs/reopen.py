@@ -35,7 +35,13 @@ def reopened(results: Results, needs_data: bool = True, **changes: object) -> Sy
     if stored.predictions:
         raise UserError(f"{results.folder} scored a file of answers, so it has no model. Pass another run.")
     tasks = {name: task.model_copy(update={"extra_metrics": []}) for name, task in stored.tasks.items()}
-    alone = {"tasks": tasks, "revision": results["model_revision"], "device": "auto", "devices": 1, "num_nodes": 1}
+    alone = {
+        "tasks": tasks,
+        "revision": results["model_revision"],
+        "device": "cpu" if stored.device == "cpu" else "auto",
+        "devices": 1,
+        "num_nodes": 1,
+    }
     settings = stored.model_copy(update={**alone, "adapter": None, "strategy": "auto", "constrained": True, **changes})
     bare = {name: Task(name, tasks[name], settings.split_seed, settings.seed) for name in settings.task}
     floors_only = settings.module == FLOORS_ONLY

@@ -100,11 +100,19 @@ class MediaFiles:
         items = list(items)
         remote = {} if self.folder else {self.places[item] or "": self.path(item) for item in items}
         if missing := {url: path for url, path in remote.items() if _is_url(url) and path and not path.exists()}:
-            import urllib3
+            from requests import Session
+            from requests.adapters import HTTPAdapter, Retry
 
-            retries = urllib3.Retry(2, redirect=5, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504))
-            http = urllib3.PoolManager(maxsize=CONNECTIONS, retries=retries, timeout=SECONDS)
-            with http, ThreadPoolExecutor(CONNECTIONS) as pool:
+            retries = Retry(
+                2,
+                connect=1,
+                backoff_factor=0.2,
+                status_forcelist=(429, 500, 502, 503, 504),
+                respect_retry_after_header=False,
+            )
+            with Session() as http, ThreadPoolExecutor(CONNECTIONS) as pool:
+                for scheme in ("http://", "https://"):
+                    http.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS, max_retries=retries))
                 list(pool.map(partial(_download, http), missing, missing.values()))
         return self.present(items)
 
@@ -115,14 +123,18 @@ def _download(http: Any, url: str, path: Any) -> None:
 
     content, deadline = b"", time.monotonic() + 4 * SECONDS
     try:
-        with http.request("GET", url, preload_content=False) as response:
-            if response.status not in (200, 404, 410):
+        with http.get(url, stream=True, timeout=(5, SECONDS)) as response:
+            if response.status_code not in (200, 404, 410):
                 return
-            while response.status == 200 and len(content) <= MOST_BYTES and (block := response.read1(2**20)):
+            while (
+                response.status_code == 200
+                and len(content) <= MOST_BYTES
+                and (block := response.raw.read1(2**20, decode_content=True))
+            ):
                 content += block
                 if time.monotonic() > deadline:
                     return
-    except (HTTPError, ValueError):
+    except (HTTPError, OSError, ValueError):
         return
     with atomic(path) as draft:
         draft.write_bytes(content if len(content) <= MOST_BYTES else b"")

@@ -146,6 +146,8 @@ def _json_lines(table: Table) -> Numbered:
             continue
         try:
             record = json.loads(line)
+            if "\\ud" in line.lower():  # Half of an emoji, as a cut leaves it, would stop a tokenizer.
+                record = json.loads(json.dumps(record, ensure_ascii=False).encode(errors="replace"))
             header, values = tuple(record.keys()), list(record.values())
         except (ValueError, AttributeError, RecursionError) as error:
             raise table.error(

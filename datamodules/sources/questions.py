@@ -52,6 +52,10 @@ class Questions(Source):
                 yield row.id, item_fields(catalogue, owned.tolist(), []), None
                 continue
             training = row.split == "train"
-            count = min(settings.candidates, MOST_TRAINING_CANDIDATES) if training else settings.candidates
+            count = (
+                settings.candidates
+                if row.split == settings.test_on
+                else min(settings.candidates, MOST_TRAINING_CANDIDATES)
+            )
             candidates = drawer(training).draw(row.target, owned, count, random)
             yield row.id, item_fields(catalogue, context.tolist(), candidates), catalogue.ids[row.target]

@@ -29,10 +29,10 @@ class Layout:
 
     def __init__(self, settings: TaskSettings) -> None:
         self.settings, self.kind = settings, settings.format.kind
-        named = sorted({name for line in settings.prompt.input for name in fields_in(line)})
+        named = list(dict.fromkeys(name for line in settings.prompt.input for name in sorted(fields_in(line))))
         self.fields = list(dict.fromkeys([*named, *self.optional]))
         self.required = [name for name in named if name not in self.optional]
-        self.words = "tokens" if "tokens" in named else next(iter(named), "")
+        self.words = next(iter(named), "")
         """For tags: the field whose words are tagged."""
         legal = Tags(settings.format.labels).tags if self.kind == "tags" else settings.format.labels
         self.spelt = {label.casefold(): label for label in legal}
@@ -124,6 +124,9 @@ class TableSource(Source):
             group = text(cells.get("group")) or layout.group_of(fields, target) or content
             split = split_of(table, number, cells["split"]) if "split" in cells else None
             index.append((id_, group, split, text(cells.get("item")) or None, content, target, fields.get("tokens")))
+        for name in layout.required:
+            if self._rows and not any(fields[name] for fields, _ in self._rows.values()):
+                raise UserError(f"{self.path}: '{name}' is empty in every row. Fill it, or take it out of the prompt.")
         self.counts |= left_out
         answer = {"label": "label", "tags": "tags", "text": "answer"}[layout.kind]
         rows = pd.DataFrame(index, columns=["id", "group", "split", "item", "content", answer, "tokens"])

@@ -51,7 +51,8 @@ def check_files(task: Task, settings: SystemSettings, wanted: Iterable[str]) -> 
 
 
 def _cached(key: Any, compute: Callable[[], Tensor]) -> Tensor:
-    return load_file(cached("vectors", key, lambda path: save_file({"rows": compute().contiguous()}, path)))["rows"]
+    with torch.random.fork_rng(devices=[]):  # What is drawn next must not depend on whether this was cached.
+        return load_file(cached("vectors", key, lambda path: save_file({"rows": compute().contiguous()}, path)))["rows"]
 
 
 def _encoded(encode: Any, model: str, settings: SystemSettings, sources: Sequence[Any], contents: list[str]) -> Tensor:

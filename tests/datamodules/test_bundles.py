@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from datamodules.bundle_splits import cold_split
-from datamodules.catalogue import incidence_of, terms
+from datamodules.catalogue import Catalogue, incidence_of, terms
 from datamodules.errors import UserError
+from datamodules.files.media import MediaFiles
 from datamodules.formats.items import Choice
 from datamodules.sources import bundle_files
 
@@ -236,3 +237,19 @@ def test_chinese_titles_share_terms():
 
 def test_repeats_in_a_basket_count_once():
     assert incidence_of([np.array([1, 1, 0]), np.array([], dtype=int)], 3).toarray().tolist() == [[1, 1, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize(("name", "documented"), [("pog", 0.12), ("spotify", 0.31)])
+def test_tf_idf_on_real_questions(shared, name, documented):
+    questions = list(
+        map(json.loads, (shared / f"bundles/questions/{name}.jsonl").read_text(encoding="utf-8").splitlines())
+    )
+    titles = sorted({title for own in questions for title in own["seeds"] + own["candidates"]})
+    nothing = MediaFiles([], [], Path())
+    catalogue = Catalogue(titles, titles, nothing, nothing, incidence_of([], len(titles)), [], histories=False)
+    hits = 0
+    for own in questions:
+        seeds, candidates = (catalogue.tfidf[catalogue.rows(own[key])] for key in ("seeds", "candidates"))
+        fields = {"context_ids": own["seeds"], "candidate_ids": own["candidates"]}
+        hits += Choice([]).from_scores(fields, candidates @ seeds.sum(0)) == own["candidates"][own["answer"]]
+    assert hits / len(questions) == pytest.approx(documented, abs=0.01)

@@ -108,6 +108,7 @@ def test_any_cells_in_any_dialect_come_back(seed):
         ("a.csv", "id,query,title,label\n1,tea,a,E\n1,tea,b,E\n", "row 3: an earlier row has the id '1'"),
         ("a.csv", "query,title,label\ntea,caf\udce9,E\n", "not in UTF-8"),
         ("a.csv", "", "has no column"),
+        ("a.jsonl", '{"query": "\\ud83d", "title": null, "label": "E"}', "'title' is empty in every row"),
         ("a.csv", "query,title,label\n" + "x" * 2**22, "row 2 is longer than"),
         ("a.jsonl", '{"query": [["a"]], "title": "b", "label": "E"}', "row 1: 'query' is nested"),
         ("a.jsonl", "[" * 100_000, "row 1: it is not one plain JSON object"),

@@ -111,6 +111,8 @@ def test_an_item_without_a_photo_falls_back_to_its_title(smoke, demo):
         assert run["rows"]["rerank"]["counts"]["items shown by title alone for lack of a usable photo"] == 1
     with pytest.raises(UserError, match="'vst' needs photos"):
         smoke("rerank", data=folder)
+    with pytest.raises(UserError, match="'mm' is for ranking tasks"):
+        smoke("esci", method="mm")
     with pytest.raises(UserError, match="cannot see photos"):
         smoke("rerank", method="mm", model="random:llama")
 
