@@ -39,7 +39,8 @@ def run(
     """
     resolved = resolve(Request.of(**settings))
     with quiet_libraries():
-        from benchmarks.runs.run import Run, run_here
+        from benchmarks.runs.run import Run
+        from benchmarks.runs.start import run_here
 
         if dry_run:
             show(*Run(resolved, out).plan())

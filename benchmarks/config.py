@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from benchmarks.brought import brought_by
 from benchmarks.layers import Layer, assignment, built_in, flattened, merged, nested, read_yaml, validated
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
-from datamodules.settings import FormatSettings, PromptSettings, TaskSettings
-from lit_modules.adapters.card import FEATURE_KEYS, LOADING_KEYS, PROMPT_KEYS, Card, read_card
-from lit_modules.settings import Endpoint, SystemSettings
+from datamodules.settings import FormatSettings, TaskSettings
+from lit_modules.adapters.card import Card, read_card
+from lit_modules.settings import Endpoint
 
 SECTIONS = ("tasks", "methods", "profiles", "studies")
 KEYS = {*RunSettings.model_fields, *TaskSettings.model_fields, *SECTIONS, "about"}
 LANGUAGE_MODEL = "lit_modules.llm.module:LanguageModel"
-PATH_KEYS = ("photos", "catalogue")
 FLOORS_ONLY = "lit_modules.baselines.floors:Floor"
 
 
@@ -149,18 +149,11 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
                 key: presets[key] for key in presets.keys() & TaskSettings.model_fields
             }
         asked = merged(*(scope for layer in request.layers for scope in scoped(layer, task, method)))
-        brought = _brought_by(card, task, asked) if card else {}
+        brought = brought_by(card, task, asked) if card else {}
         values = merged(presets, brought, asked)
-        kind = values["format"].get("kind") if isinstance(values.get("format"), dict) else None
-        values = merged(built_in()["kinds"].get(str(kind), {}), values)
-        own = {key: values.pop(key) for key in list(values) if key in TaskSettings.model_fields}
-        own["data"] = (
-            own.get("data", "demo") if own.get("data", "demo") in ("demo", "official") else _absolute(own["data"])
+        task_settings[task] = _task_settings(
+            {key: values.pop(key) for key in list(values) if key in TaskSettings.model_fields}
         )
-        task_settings[task] = validated(
-            TaskSettings, own | {key: _absolute(own[key]) for key in PATH_KEYS if own.get(key)}
-        )
-        task_settings[task] = _with_labels(task_settings[task])
         if task in tasks:
             shared[task] = values | {"method": method}
     values = _agreed(shared) | {
@@ -171,6 +164,14 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
     }
     settings = validated(RunSettings, values | {"tasks": task_settings})
     return _checked(settings, request, card)
+
+
+def _task_settings(own: Layer) -> TaskSettings:
+    kind = own["format"].get("kind") if isinstance(own.get("format"), dict) else None
+    paths = {key: _absolute(own[key]) for key in ("photos", "catalogue") if own.get(key)}
+    if own.get("data", "demo") not in ("demo", "official"):
+        paths["data"] = _absolute(own["data"])
+    return _with_labels(validated(TaskSettings, merged(built_in()["kinds"].get(str(kind), {}), own, paths)))
 
 
 def _with_labels(settings: TaskSettings) -> TaskSettings:
@@ -198,31 +199,6 @@ def _presets(profile: Layer, task: str, method: str) -> Layer:
 
 def _absolute(path: Any) -> str:
     return str(Path(str(path)).expanduser().resolve())
-
-
-def _brought_by(card: Card, task: str, asked: Layer) -> Layer:
-    """An adapter's own base and prompt."""
-    # A card is data. It may not bring settings that name code, such as `source`.
-    prompt = {key: value for key, value in card.prompts.get(task, {}).items() if key in PROMPT_KEYS}
-    theirs = flattened({key: prompt[key] for key in ("prompt", "format") if key in prompt})
-    for key, value in flattened(asked).items():
-        if theirs.get(key, value) != value:
-            raise UserError(f"The adapter was trained with another '{key}' for {task}. Leave that setting out.")
-    loading = {key: card.training[key] for key in (*LOADING_KEYS, *FEATURE_KEYS) if key in card.training}
-    if "fusion" in loading or "bundler" in loading or "stages" in loading:
-        loading = merged(
-            SystemSettings(method="", module="").model_dump(include={"fusion", "bundler", "features"}), loading
-        )
-    for key, value in flattened({key: asked[key] for key in ("stages", "fusion") if key in asked}).items():
-        if flattened(loading).get(key, value) != value:
-            raise UserError(f"The adapter was trained with another '{key}'. Leave that setting out.")
-    if "summaries" in loading:
-        loading["summaries"] = {**loading["summaries"], "api": None}  # Nor a server to send photos to.
-    if prompt:  # A card leaves out keys that were at their default, which the profile must not now fill in.
-        wording = PromptSettings.model_fields
-        unset = {key: wording[key].default for key in PromptSettings.hashed_when_set}
-        prompt = merged({"field_tokens": None, "history": None, "prompt": unset}, prompt)
-    return {"model": card.base.model or None, "revision": card.base.revision, **loading, **prompt}
 
 
 def _agreed(by_task: Mapping[str, Layer]) -> Layer:

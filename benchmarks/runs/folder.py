@@ -131,7 +131,7 @@ class RunFolder:
                 )
             try:
                 yield
-            except UserError:
+            except Exception:
                 # With nothing to resume, the folder must not stand in the way of a mended command.
                 if not any(self.progress.glob("*/*/*.json")):
                     (self.path / CONFIG).unlink()

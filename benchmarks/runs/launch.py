@@ -77,7 +77,7 @@ def _child(scratch: Path, folder: str) -> None:
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
     try:
         with quiet_libraries():
-            from benchmarks.runs.run import run_as_one_of_several
+            from benchmarks.runs.start import run_as_one_of_several
 
             run_as_one_of_several(RunSettings.model_validate_json((scratch / "settings.json").read_bytes()), folder)
     except UserError as error:

@@ -1,10 +1,8 @@
 """One run: a method and the floors, on one task or a mix."""
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import nullcontext
-from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,12 +14,11 @@ from benchmarks.console import note, progress_bar
 from benchmarks.report.terminal import rows_line
 from benchmarks.runs.checkpoints import best_of_search, planned_cards, search_points, train_once
 from benchmarks.runs.folder import Results, RunFolder, default_folder
-from benchmarks.runs.gallery import gallery
 from benchmarks.runs.launch import launch
+from benchmarks.runs.outcome import Fitted, write_outcome
 from benchmarks.runs.predict import Predictions
 from benchmarks.scoring.extras import ExtraMetric
 from benchmarks.scoring.metrics import Measure
-from benchmarks.scoring.tally import tally
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError
 from datamodules.files.cache import read_checked, write_checked
@@ -33,15 +30,12 @@ from lit_modules import world
 from lit_modules.adapters.card import Base, Card, read_card, weights_hash
 from lit_modules.baselines.api import ApiModel
 from lit_modules.baselines.floor_names import floor_class
-from lit_modules.baselines.floors import Floor
 from lit_modules.features.summaries import ItemSteps, no_photos, wanted_fields
-from lit_modules.hardware import device_of, dtype_of, spare_memory
+from lit_modules.hardware import dtype_of, spare_memory
 from lit_modules.learner import Learner
 from lit_modules.pretrained import Pretrained, locate
 from lit_modules.settings import SystemSettings
 from lit_modules.system import System
-
-VERSIONS = ("aislebench", "torch", "lightning", "transformers", "peft")
 
 
 def load_data(settings: RunSettings, learn_from: str = "train") -> ShopDataModule:
@@ -81,27 +75,6 @@ def system_class(settings: RunSettings) -> type[System]:
     if not (isinstance(kind, type) and issubclass(kind, System)):
         raise UserError(f"{settings.module} must be a subclass of lit_modules.system.System.")
     return kind
-
-
-def run_here(settings: RunSettings, out: str | Path | None) -> Results | None:
-    """Only the first process of the first node gets the results."""
-    if world.was_launched():
-        return run_as_one_of_several(settings, out)
-    if settings.num_nodes > 1:  # Every node must join, even if the run turns out to be finished.
-        folder = Path(out) if out else default_folder(settings.model_copy(update={"dtype": dtype_of(settings)}))
-        launch(settings, folder)
-        return Results(folder) if os.environ["NODE_RANK"] == "0" else None
-    return Run(settings, out).carry_out()
-
-
-def run_as_one_of_several(settings: RunSettings, out: str | Path | None) -> Results | None:
-    with world.joined(settings):
-        with world.first_then_others():
-            run = Run(settings, out, check=world.rank() == 0)
-        if run.folder.inputs != world.from_first(lambda: run.folder.inputs):
-            raise UserError("The nodes see different data or models. Give them the same files.")
-        run.work()
-        return None if world.rank() else Results(run.folder.path)
 
 
 class Run:
@@ -244,51 +217,5 @@ class Run:
         }
         for predictions in every.values():
             predictions.make()
-        if world.rank():
-            return
-        samples = self.folder.write_samples(
-            sample for predictions in every.values() for sample in predictions.samples()
-        )
-        results = []
-        for (task, name, decoding), counted in tally(samples, self.settings.tasks).items():
-            predictions = every[task, name]
-            floor = isinstance(predictions.system, Floor)
-            trained = None if floor else card
-            cost = {
-                "fit_seconds": (trained.fit_seconds if trained else 0.0) + (0 if floor else self.step_seconds[task]),
-                "predict_seconds": predictions.cost["predict_seconds"],
-                "prompt_tokens": counted.sums["prompt_tokens"],
-                "output_tokens": counted.sums["output_tokens"],
-                "peak_memory_mb": max(
-                    predictions.cost["peak_memory_mb"],
-                    trained.peak_memory_mb if trained and self.settings.trains else 0,
-                ),
-            }
-            head = {
-                "task": task,
-                "data": self.settings.tasks[task].data,
-                "system": name,
-                "decoding": decoding,
-            }
-            results.append(
-                {
-                    **head,
-                    "floor": floor,
-                    "checkpoint": None if floor else checkpoint,
-                    **counted.scores(),
-                    "cost": cost,
-                }
-            )
-        if questions := {name: gallery(task) for name, task in self.data.tasks.items() if task.has_items}:
-            self.folder.write_gallery(questions)
-        self.folder.finish(
-            {
-                "results": results,
-                "versions": {name: version(name) for name in VERSIONS},
-                "device": device_of(self.settings).type,
-                "processes": world.size(),
-                "engine": sizes,
-                "rows": {name: task.summary() for name, task in self.data.tasks.items()},
-                "card": card.model_dump() if card else None,
-            }
-        )
+        if world.rank() == 0:
+            write_outcome(self.folder, self.data, every, Fitted(card, checkpoint, self.step_seconds), sizes)

@@ -33,6 +33,6 @@ class Operations:
         model.register_forward_hook(self._count, with_kwargs=True)
 
     def _count(self, model: Any, arguments: tuple, inputs: dict[str, Any], output: Any) -> None:
-        tokens = inputs.get("input_ids", inputs.get("inputs_embeds")).shape[:2].numel()
+        tokens = inputs["input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"].shape[:2].numel()
         passes = 2 if output.logits.requires_grad else 1  # Frozen weights need no gradient of their own.
         self.total += 2 * passes * (tokens * self._body + output.logits.shape[:2].numel() * self._head)

@@ -28,7 +28,7 @@ def photo_race(settings: RunSettings, count: int) -> Iterator[list[str]]:
     yield ["aislebench", f"{seconds:.2f}", "1.00", ""]
 
     assert summariser.pretrained
-    stock = Backbone(summariser.pretrained, summariser.settings)
+    stock = Backbone(summariser.pretrained, summariser.settings, for_photos=True)
     processor, model, same = stock.vision.processor, stock.model, 0
     stock.runner.use_attention(ours=False)
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": wording.question}]}

@@ -101,7 +101,7 @@ class Bundler(Learner):
         check_files(self.task, self.settings, self.modalities)
 
     def recipes(self) -> list[dict[str, Any]]:
-        own = self.settings.hashed(include={"bundler", "features"}) | {"catalogue": self.task.catalogue.fingerprint}
+        own = self.settings.model_dump(include={"bundler", "features"}) | {"catalogue": self.task.catalogue.fingerprint}
         return [recipe | own for recipe in super().recipes()]
 
     def start_learning(self) -> None:

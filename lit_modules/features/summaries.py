@@ -32,6 +32,10 @@ def wanted_fields(task: Task) -> dict[str, set[str]]:
     return {kind: fields_in(template) & {*FROM_PHOTO, "title_summary"} for kind, template in templates.items()}
 
 
+def shows_photos(task: Task) -> bool:
+    return any("photo" in fields for fields in wanted_fields(task).values())
+
+
 def no_photos(task: Task, method: str) -> UserError:
     return UserError(
         f"'{method}' needs photos, and no item of {task.source.path} has a usable one. "

@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
 
 from datamodules.errors import UserError, first_line
 from lit_modules.adapters.factors import read_adapter
@@ -24,10 +30,12 @@ from lit_modules.settings import SystemSettings
 class Backbone:
     """Not a torch module, so that no Trainer moves it, casts it or writes it into a checkpoint."""
 
-    def __init__(self, pretrained: Pretrained, settings: SystemSettings) -> None:
+    def __init__(self, pretrained: Pretrained, settings: SystemSettings, for_photos: bool = False) -> None:
         self.settings, self.name = settings, pretrained.name
         tokenizer, kind, self._processor = pretrained.tokenizer(), AutoModelForCausalLM, None
-        if hasattr(pretrained.load(AutoConfig), "vision_config"):
+        config = pretrained.load(AutoConfig)
+        # Some image-text models also load as causal ones, which spares a text task their processor.
+        if hasattr(config, "vision_config") and (for_photos or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
             from transformers import AutoModelForImageTextToText, AutoProcessor
 
             kind, self._processor = AutoModelForImageTextToText, pretrained.load(AutoProcessor)

@@ -42,7 +42,7 @@ class HybridModel(LanguageModel):
     def recipes(self) -> list[dict[str, Any]]:
         """The text stage knows nothing of features, so all variants of fusion share its checkpoint."""
         text, recipes = super().recipes()[0], []
-        fused = self.asked.hashed(include={"fusion", "features"}) | {"catalogue": self.task.catalogue.fingerprint}
+        fused = self.asked.model_dump(include={"fusion", "features"}) | {"catalogue": self.task.catalogue.fingerprint}
         for count, stage in enumerate(self.stages, start=1):
             recipes.append(text | {"stages": list(self.stages[:count])} | (fused if stage != "text" else {}))
         return recipes

@@ -19,7 +19,7 @@ from lit_modules.engine.grammar import Cursor, Trie
 from lit_modules.engine.score import answer_losses
 from lit_modules.engine.tree import Tokens
 from lit_modules.engine.writer import Writer
-from lit_modules.features.summaries import wanted_fields
+from lit_modules.features.summaries import shows_photos
 from lit_modules.learner import Learner, token_weights
 from lit_modules.llm.backbone import Backbone
 from lit_modules.pretrained import Pretrained
@@ -36,11 +36,12 @@ class LanguageModel(Learner):
     def check(self) -> None:
         super().check()
         for task in self.tasks.values():
-            if self.settings.learns and any("photo" in fields for fields in wanted_fields(task).values()):
+            if self.settings.learns and shows_photos(task):
                 raise UserError(f"'{self.name}' cannot learn from {{photo}}. Use {{summary}} in the prompt instead.")
 
     def prepare(self, pretrained: Pretrained) -> None:
-        self.backbone = Backbone(pretrained, self.settings)
+        for_photos = not self.tasks or any(map(shows_photos, self.tasks.values()))  # A summariser has no tasks.
+        self.backbone = Backbone(pretrained, self.settings, for_photos)
         self.encoder, self.runner = self.backbone.encoder, self.backbone.runner
 
     def sizes(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
@@ -146,8 +147,7 @@ class LanguageModel(Learner):
         return Writer(prompt, limit, self.encoder.is_over, options, cursor)
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
-        pictured = any("photo" in fields for fields in wanted_fields(task).values())
-        size = PHOTO_PROMPTS if pictured else len(examples)
+        size = PHOTO_PROMPTS if shows_photos(task) else len(examples)
         parts = [self._answers(task, examples[start : start + size]) for start in range(0, len(examples), size)]
         return [answer for decoding in zip(*parts, strict=True) for answers in decoding for answer in answers]
 

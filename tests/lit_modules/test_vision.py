@@ -166,3 +166,9 @@ def test_a_server_gets_the_photos_in_their_places_and_its_ranking_is_scored(smok
     )
     assert sample["prediction"] == [None, *ids]
     assert f"- ({titles[0]}, A shape.)" in answers(smoke("rerank", method="vst", **settings))[0]["prompt"]
+
+
+def test_a_text_task_needs_no_processor_where_the_model_also_loads_as_causal(smoke):
+    for path in [*Path(gemma3()).glob("*processor_config.json"), Path("gemma/chat_template.jinja")]:
+        path.unlink()
+    assert len(answers(smoke("esci", method="zero-shot", model="gemma", limit=1))) == 1

@@ -1,0 +1,67 @@
+"""From saved predictions to the files of a finished run."""
+
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from benchmarks.runs.folder import RunFolder
+from benchmarks.runs.gallery import gallery
+from benchmarks.runs.predict import Predictions
+from benchmarks.scoring.tally import Tally, tally
+from datamodules.module import ShopDataModule
+from lit_modules import world
+from lit_modules.adapters.card import Card
+from lit_modules.baselines.floors import Floor
+from lit_modules.hardware import device_of
+
+VERSIONS = ("aislebench", "torch", "lightning", "transformers", "peft")
+
+
+class Fitted(NamedTuple):
+    """What the method's answers rest on."""
+
+    card: Card | None
+    checkpoint: str | None
+    step_seconds: dict[str, float]
+
+
+def _cost(predictions: Predictions, counted: Tally, fitted: Fitted) -> dict[str, float]:
+    card, trains = fitted.card, predictions.system.settings.trains
+    return {
+        "fit_seconds": (card.fit_seconds if card else 0.0) + fitted.step_seconds.get(predictions.task, 0),
+        "predict_seconds": predictions.cost["predict_seconds"],
+        "prompt_tokens": counted.sums["prompt_tokens"],
+        "output_tokens": counted.sums["output_tokens"],
+        "peak_memory_mb": max(predictions.cost["peak_memory_mb"], card.peak_memory_mb if card and trains else 0),
+    }
+
+
+def write_outcome(
+    folder: RunFolder,
+    data: ShopDataModule,
+    every: dict[tuple[str, str], Predictions],
+    fitted: Fitted,
+    sizes: dict[str, Any] | None,
+) -> None:
+    """`every` is by task and system."""
+    settings, results = folder.settings, []
+    samples = folder.write_samples(sample for predictions in every.values() for sample in predictions.samples())
+    for (task, name, decoding), counted in tally(samples, settings.tasks).items():
+        floor = isinstance(every[task, name].system, Floor)
+        own = Fitted(None, None, {}) if floor else fitted
+        head = {"task": task, "data": settings.tasks[task].data, "system": name, "decoding": decoding, "floor": floor}
+        results.append(
+            {**head, "checkpoint": own.checkpoint, **counted.scores(), "cost": _cost(every[task, name], counted, own)}
+        )
+    if questions := {name: gallery(task) for name, task in data.tasks.items() if task.has_items}:
+        folder.write_gallery(questions)
+    folder.finish(
+        {
+            "results": results,
+            "versions": {name: version(name) for name in VERSIONS},
+            "device": device_of(settings).type,
+            "processes": world.size(),
+            "engine": sizes,
+            "rows": {name: task.summary() for name, task in data.tasks.items()},
+            "card": fitted.card.model_dump() if fitted.card else None,
+        }
+    )
