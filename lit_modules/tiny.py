@@ -62,7 +62,8 @@ def _build(architecture: str, folder: Path) -> None:
         options = {"patch_size": 14, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
         transformers.LlavaProcessor(photos, tokenizer, chat_template=PHOTO_TEMPLATE, **options).save_pretrained(folder)
         words = {
-            "text_config": transformers.LlamaConfig(**words, **ARCHITECTURES["llama"][1]),
+            # As in published image-text models.
+            "text_config": transformers.LlamaConfig(is_decoder=False, **words, **ARCHITECTURES["llama"][1]),
             "vision_config": transformers.CLIPVisionConfig(**SIZE, image_size=28, patch_size=14),
         }
     config = model_class.config_class(**words, **size)

@@ -131,7 +131,11 @@ def _kind(run: Results) -> str:
 def _traits(run: Results) -> dict[str, Any]:
     identity = run.settings.model_dump(mode="json", exclude=OPERATIONAL_KEYS)
     own = identity.pop("tasks")[run.settings.task[0]]
-    traits = {key: value for key, value in flattened(identity | own).items() if not isinstance(value, list)}
+    traits = {
+        key: "+".join(value) if key in ("stages", "fusion.modalities") else value
+        for key, value in flattened(identity | own).items()
+        if key in ("stages", "fusion.modalities") or not isinstance(value, list)
+    }
     short = {
         key: Path(value).name if key in ("model", "adapter", "data") and value else value
         for key, value in traits.items()

@@ -22,14 +22,16 @@ class Runner:
         """Gives the embeddings of virtual tokens. The token -1 is its 0, -2 its 1, and so on."""
         self.token_bytes = 0
         """The size of one token's keys and values, if the model takes trees."""
-        self._stock_attention = model.config._attn_implementation
+        self.stock_attention = model.config._attn_implementation
         self.reach = _reach(model.config.get_text_config()) if self._agrees_with_plain_rows() else 0
         """The longest sequence for which a tree gives the model's own answer."""
 
     def use_attention(self, ours: bool) -> None:
-        wanted = attention.NAME if ours else self._stock_attention
-        if self.model.config._attn_implementation != wanted:
-            self.model.set_attn_implementation(wanted)
+        self.switch_attention(attention.NAME if ours else self.stock_attention)
+
+    def switch_attention(self, name: str) -> None:
+        if self.model.config._attn_implementation != name:
+            self.model.set_attn_implementation(name)
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.model.device)

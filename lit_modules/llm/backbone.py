@@ -49,7 +49,8 @@ class Backbone:
             **({"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if settings.load_in_8bit else {}),
         )
         config = self.model.config.get_text_config()
-        if report["missing_keys"] or not getattr(config, "is_decoder", True):
+        # Many saved configs carry an `is_decoder` that their architecture never reads.
+        if report["missing_keys"] or (hasattr(type(config), "is_decoder") and not config.is_decoder):
             raise UserError(
                 f"'{pretrained.name}' is not a whole causal language model. "
                 "Pass one to --model, or use --method bert for an encoder and --method t5 for an encoder-decoder."

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from datamodules.errors import UserError
 from datamodules.files.media import open_photo
@@ -15,6 +16,25 @@ from datamodules.prompts import Prompt, Slot
 from lit_modules.engine.encode import Encoder
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.tree import Tokens
+
+BY_HEAD = "aislebench_by_head"
+
+
+def _by_head(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    """For a photo's patches on a CPU, two products a head take half the time of the fused kernel."""
+    unmasked = (
+        attention_mask is None and not getattr(module, "is_causal", True) and options.get("position_bias") is None
+    )
+    if not (unmasked and query.is_cpu and query.shape == key.shape):
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    scaled = query * (options.get("scaling") or query.shape[-1] ** -0.5)
+    heads = zip(*(own.flatten(0, 1).contiguous() for own in (scaled, key, value)), strict=True)
+    output = torch.stack([(queries @ keys.T).softmax(-1) @ values for queries, keys, values in heads])
+    return output.unflatten(0, query.shape[:2]).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(BY_HEAD, _by_head)
+AttentionMaskInterface.register(BY_HEAD, AttentionMaskInterface()["sdpa"])
 
 
 class _Reached(Exception):
@@ -81,7 +101,8 @@ class Vision:
             given.update(keywords)
             raise _Reached
 
-        self.runner.use_attention(ours=False)
+        stock = self.runner.stock_attention
+        self.runner.switch_attention(BY_HEAD if stock == "sdpa" else stock)
         with self.model.get_decoder().register_forward_pre_hook(catch, with_kwargs=True), suppress(_Reached):
             self.model(**inputs, use_cache=False)
         embeddings, mask = given.pop("inputs_embeds", None), given.pop("attention_mask", None)
