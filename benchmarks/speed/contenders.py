@@ -14,7 +14,7 @@ from benchmarks.runs.folder import Results
 from benchmarks.runs.meter import Meter
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
-from benchmarks.speed.ceiling import Operations, ceiling
+from benchmarks.speed.ceiling import Operations
 from lit_modules.hardware import device_of
 
 
@@ -29,6 +29,7 @@ class Job:
     lead: str
     end: str
     limit: int
+    ceiling: float
 
 
 @dataclass
@@ -56,8 +57,7 @@ class _CountedRun(Run):
 def ours(job: Job, scratch: Path) -> Outcome:
     with contextlib.chdir(scratch):
         outcome = _outcome((run := _CountedRun(job.settings)).carry_out())
-    peak = ceiling(device_of(job.settings), getattr(torch, job.settings.dtype))
-    return replace(outcome, ceiling_share=run.operations.total / outcome.seconds / peak)
+    return replace(outcome, ceiling_share=run.operations.total / outcome.seconds / job.ceiling)
 
 
 def our_command(job: Job, scratch: Path) -> Outcome:
@@ -67,11 +67,18 @@ def our_command(job: Job, scratch: Path) -> Outcome:
     return _outcome(Results(scratch / "run"))
 
 
-def _harness(job: Job, batch_size: int) -> Any:
+def _harness(job: Job, batch_size: int, attention: str) -> Any:
     from lm_eval.models.huggingface import HFLM
 
     device = str(device_of(job.settings))
-    return HFLM(str(job.model), dtype=job.settings.dtype, batch_size=batch_size, device=device, add_bos_token=False)
+    return HFLM(
+        str(job.model),
+        dtype=job.settings.dtype,
+        batch_size=batch_size,
+        device=device,
+        add_bos_token=False,
+        attn_implementation=attention,
+    )
 
 
 def _instances(kind: str, arguments: list[tuple]) -> list[Any]:
@@ -80,8 +87,8 @@ def _instances(kind: str, arguments: list[tuple]) -> list[Any]:
     return [Instance(kind, {}, pair, number) for number, pair in enumerate(arguments)]
 
 
-def lm_eval_likelihood(job: Job, scratch: Path, batch_size: int) -> Outcome:
-    model = _harness(job, batch_size)
+def lm_eval_likelihood(job: Job, scratch: Path, batch_size: int, attention: str) -> Outcome:
+    model = _harness(job, batch_size, attention)
     pairs = [(prompt, job.lead + option + job.end) for prompt in job.prompts for option in job.options]
     with Meter() as meter:
         scores = [score for score, _ in model.loglikelihood(_instances("loglikelihood", pairs), disable_tqdm=True)]
@@ -89,8 +96,8 @@ def lm_eval_likelihood(job: Job, scratch: Path, batch_size: int) -> Outcome:
         return Outcome(meter.seconds, meter.peak_memory_mb, {"constrained": [job.options[n] for n in best]})
 
 
-def lm_eval_generation(job: Job, scratch: Path, batch_size: int) -> Outcome:
-    model = _harness(job, batch_size)
+def lm_eval_generation(job: Job, scratch: Path, batch_size: int, attention: str) -> Outcome:
+    model = _harness(job, batch_size, attention)
     options = {"until": [job.end], "max_gen_toks": job.limit, "do_sample": False}
     requests = _instances("generate_until", [(prompt, options) for prompt in job.prompts])
     with Meter() as meter:

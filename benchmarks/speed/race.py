@@ -16,6 +16,7 @@ from benchmarks.console import note, quiet_libraries
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
 from benchmarks.speed import contenders
+from benchmarks.speed.ceiling import ceiling
 from benchmarks.speed.contenders import Job, Outcome
 from datamodules.errors import UserError
 from lit_modules.llm.module import LanguageModel
@@ -53,6 +54,7 @@ def _job(settings: RunSettings, folder: Path) -> Job:
         encoder.lead,
         tokenizer.decode([encoder.end]),
         max(limits),
+        ceiling(system.backbone.model.device, system.backbone.model.dtype),
     )
 
 
@@ -68,10 +70,11 @@ def _field(job: Job, batch_sizes: Sequence[int]) -> Iterator[tuple[str, str, Con
                 yield "TRL tuned", f"{attention}, {loss}, {size} at once", partial(lean, rows_at_once=size)
             yield "TRL tuned", f"{attention}, {loss}, packing", partial(lean, rows_at_once=1, packing=True)
         return
-    for size in batch_sizes:
-        yield "lm-eval generation", f"batch {size}", partial(contenders.lm_eval_generation, batch_size=size)
-    for size in batch_sizes if job.options else ():
-        yield "lm-eval log-likelihood", f"batch {size}", partial(contenders.lm_eval_likelihood, batch_size=size)
+    ways = {"generation": contenders.lm_eval_generation} | (
+        {"log-likelihood": contenders.lm_eval_likelihood} if job.options else {}
+    )
+    for (name, way), attention, size in product(ways.items(), ("sdpa", "eager"), batch_sizes):
+        yield f"lm-eval {name}", f"{attention}, batch {size}", partial(way, batch_size=size, attention=attention)
 
 
 def _apart(function: Callable[..., Result], *arguments: Any) -> Result:

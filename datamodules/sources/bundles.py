@@ -100,8 +100,8 @@ class Bundles(Questions):
 
     def statistics(self) -> dict[str, float]:
         items, pairs = len(self.catalogue.ids), sum(len(bundle.items) for bundle in self._every.values())
-        graph = self.catalogue.users() if self.catalogue.users else None
-        users, clicks = (0, 0) if graph is None else (graph.shape[0], graph.nnz)
+        lines = read_id_lines(self.catalogue.users_file, items) if self.catalogue.users_file else None
+        users, clicks = (len(lines.owners), len(lines.items)) if lines else (0, 0)  # The paper counts repeats too.
         return {
             **{"#U": users, "#I": items, "#B": len(self._every), "#B-I": pairs, "#U-I": clicks},
             **{"#Avg.I/B": pairs / len(self._every), "#Avg.B/I": pairs / items},

@@ -149,9 +149,10 @@ def test_too_many_candidates_are_refused(smoke):
 def test_table_1(cli, demo):
     folder = demo("bundles")
     pairs = sum(map(len, lines(folder, *(path.name for path in folder.glob("bi_*"))).values()))
+    append(folder / "ui_full.txt", "200, 7, 7, 7, 7, 7\n")
     _, output, _ = cli("data", "--task", "pog", "--data", folder)
     row = output.split("#Avg.U/I")[1].splitlines()[2].split()
-    assert row == ["200", "288", "320", str(pairs), "1,000", f"{pairs / 320:.2f}", f"{pairs / 288:.2f}", "5.00", "3.47"]
+    assert row == ["201", "288", "320", str(pairs), "1,005", f"{pairs / 320:.2f}", f"{pairs / 288:.2f}", "5.00", "3.49"]
 
 
 def test_the_official_download_lists_the_repository_and_names_what_is_missing(loaded, demo, serve, monkeypatch):
