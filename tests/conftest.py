@@ -26,6 +26,18 @@ def cache(tmp_path_factory):
     os.environ["AISLEBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def imports_are_no_garbage():
+    """Each run collects garbage, which is quick once the libraries' objects are set aside."""
+    import gc
+
+    import peft  # noqa: F401
+
+    import benchmarks.runs.study  # noqa: F401
+
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -11,6 +11,8 @@ from lit_modules.features.summaries import ItemSteps
 from lit_modules.llm.module import LanguageModel
 
 QUESTION = "You chose {title}. What pattern do the items form, and why does this one fit it?"
+OPENING = "The items"
+"""Without a start, a tuned model would only say Yes or a letter again."""
 LIMIT = 160
 
 
@@ -37,5 +39,5 @@ def explanation(results: Results, id_: str, question: str | None) -> dict[str, A
         "chosen": title_of[item],
         "target": title_of[example.target],
         "prompt": system.encoded(task, [prompt], [LIMIT])[0].text,
-        "explanation": system.reply([prompt], LIMIT, task)[0],
+        "explanation": system.reply([prompt], LIMIT, task, OPENING)[0],
     }

@@ -100,10 +100,13 @@ class LanguageModel(Learner):
             yield writer
         yield from generate(self.runner, [own for own in writers if own not in apart], self.encoder.closers)
 
-    def reply(self, prompts: Sequence[Prompt], limit: int, task: Task | None = None) -> list[str]:
-        """Free text, whatever the task's format."""
-        encoded = self.encoded(task, prompts, [limit] * len(prompts))
-        writers = {Writer(prompt.tokens, limit, self.encoder.is_over): prompt for prompt in encoded}
+    def reply(self, prompts: Sequence[Prompt], limit: int, task: Task | None = None, opening: str = "") -> list[str]:
+        """Free text that goes on from `opening`, whatever the task's format."""
+        encoded, start = (
+            self.encoded(task, prompts, [limit] * len(prompts)),
+            self.encoder.answers([opening])[0] * bool(opening),
+        )
+        writers = {Writer(prompt.tokens, limit, self.encoder.is_over, tokens=list(start)): prompt for prompt in encoded}
         list(self._write(writers))
         return [self.encoder.output(writer.tokens).strip() for writer in writers]
 

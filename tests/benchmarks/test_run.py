@@ -284,3 +284,16 @@ def test_scoring_again_and_a_metric_from_evaluate(smoke):
     with pytest.raises(UserError, match="Cannot load the metric"):
         smoke("amasum", extra_metrics=["./nothing"])
     assert not Path("checkpoints").exists()
+
+
+def test_a_model_does_not_outlive_the_next_run(smoke):
+    import gc
+
+    def models():
+        return sum(type(own).__name__ == "LlamaForCausalLM" for own in gc.get_objects())
+
+    smoke(limit=1)
+    before = models()
+    for seed in (1, 2):
+        smoke(limit=1, seed=seed)
+    assert models() <= max(before, 1)
