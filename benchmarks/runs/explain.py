@@ -10,7 +10,7 @@ from datamodules.prompts import Part
 from lit_modules.features.summaries import ItemSteps
 from lit_modules.llm.module import LanguageModel
 
-QUESTION = "You chose {title}. What pattern do the items form, and why does this one fit it?"
+QUESTION = "You chose {title}. What are the given items for, and why does this one go with them?"
 OPENING = "The items"
 """Without a start, a tuned model would only say Yes or a letter again."""
 LIMIT = 160
