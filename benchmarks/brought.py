@@ -11,16 +11,19 @@ UNSET = {
     "history": None,
     "prompt": {key: PromptSettings.model_fields[key].default for key in PromptSettings.hashed_when_set},
 }
-FIXED_KEYS = ("prompt", "format", "stages", "fusion")
+FIXED_KEYS = ("prompt", "format", "stages", "fusion", "split")
 
 
 def brought_by(card: Card, task: str, asked: Layer) -> Layer:
-    """Its base, its prompt and its way of loading. Asking for another prompt or fusion is an error."""
+    """Its base, prompt, split and way of loading. Asking for another prompt, fusion or split is an error."""
     prompt = {key: value for key, value in card.prompts.get(task, {}).items() if key in PROMPT_KEYS}
     loading = {key: card.training[key] for key in (*LOADING_KEYS, *FEATURE_KEYS) if key in card.training}
     if "summaries" in loading:
         loading["summaries"] = {**loading["summaries"], "api": None}
-    brought = merged(UNSET if prompt else {}, prompt, loading)
+    split = {"split": card.splits.get(task), "split_seed": card.split_seed}
+    brought = merged(
+        UNSET if prompt else {}, prompt, loading, {key: own for key, own in split.items() if own is not None}
+    )
     theirs = flattened({key: brought[key] for key in FIXED_KEYS if key in brought})
     for key, value in flattened(asked).items():
         if theirs.get(key, value) != value:

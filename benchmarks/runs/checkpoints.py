@@ -44,6 +44,8 @@ def planned_cards(system: Learner, data: ShopDataModule, base: Pretrained | None
                 base=Base(model=base.name, revision=base.revision) if base else Base(model=""),
                 prompts={name: task.settings.hashed(include=PROMPT_KEYS) for name, task in data.tasks.items()},
                 examples={name: task.summary()["train"] for name, task in data.tasks.items()},
+                splits={name: task.settings.split for name, task in data.tasks.items() if task.has_items},
+                split_seed=settings.split_seed,
                 training=recipe | more,
                 parents=[card.folder().name for card in cards[-1:]],
             )

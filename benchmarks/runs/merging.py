@@ -50,7 +50,8 @@ def _joint_card(folders: Sequence[Path]) -> Card:
                 raise UserError(
                     f"{folder} and another adapter learnt {task} from different prompts. Train them on one."
                 )
-        joint.examples = card.examples | joint.examples
+        joint.examples, joint.splits = card.examples | joint.examples, card.splits | joint.splits
+        joint.split_seed = joint.split_seed or card.split_seed
         joint.training = {key: card.training[key] for key in LOADING_KEYS if key in card.training} | joint.training
         joint.parents.append(weights_hash(folder))
         joint.fit_seconds += card.fit_seconds

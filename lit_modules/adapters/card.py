@@ -36,6 +36,9 @@ class Card(BaseModel):
     """By task, its PROMPT_KEYS."""
     examples: dict[str, dict[str, Any]] = {}
     """By task: how many rows were trained on, of how many, and their fingerprint."""
+    splits: dict[str, str] = {}
+    """By task about items, how it was split. Another split would test on its training bundles."""
+    split_seed: int | None = None
     training: dict[str, Any] = {}
     features: list[str] = []
     parents: list[str] = []

@@ -6,20 +6,18 @@ from torch.nn import functional
 
 from datamodules.examples import Fields
 from datamodules.prompts import Part, Slot
-from lit_modules.features.slots import WIDTH, SlotAttention, masked_mean, perceptron
+from lit_modules.features.slots import WIDTH, SlotAttention, perceptron
 from lit_modules.features.vectors import ItemVectors
+from lit_modules.llm.affinity import Affinity
 from lit_modules.settings import FusionSettings
 
 KINDS = ("separator", "fused", "media", "ui", "bi")
 INDICATORS = {"media": " media token: ", "ui": " user-level token: ", "bi": " bundle-level token: "}
 TEXT_SEPARATOR = " content token: "
-AFFINITY_GAIN = 30.0
-"""The affinity's few weights must grow to several units within the steps in which the others move by 0.1."""
 
 
 class Fusion(nn.Module):
     centre: Tensor
-    lengths: Tensor
 
     def __init__(self, vectors: ItemVectors, settings: FusionSettings, neutral: Tensor) -> None:
         """Tokens start near the embedding `neutral`, so that at first they leave the tuned model as it was."""
@@ -38,18 +36,16 @@ class Fusion(nn.Module):
             last = self.projector.get_submodule("2")
             last.get_parameter("weight").mul_(neutral.std())
             last.get_parameter("bias").copy_(neutral)
-        self.affinities = nn.Parameter(torch.zeros(len(self.names), 4))
+        self.affinity = Affinity(vectors, "text" in settings.modalities) if settings.affinity else None
         media = vectors["media"] if "media" in self.names else torch.zeros(1, 0)
         # All photos of a shop are much alike, and what they share would drown the rest.
         self.register_buffer("centre", media.sum(0) / media.any(1).sum().clamp(min=1))
         self._present = {name: vectors[name].any(1).numpy() for name in self.names}
-        lengths = [vectors[name].norm(dim=1).sum() / max(1, self._present[name].sum()) for name in self.names]
-        self.register_buffer("lengths", torch.stack(lengths))
 
     def dress(self, item: int) -> Fields:
         """What follows the item's title in a prompt."""
         fields: Fields = {} if "text" in self.settings.modalities else {"title": ""}
-        if self.settings.tokens == "prompt":
+        if self.settings.tokens == "prompt" or not self.names:
             present = [name for name in self.names if self._present[name][item]]
             parts = [part for name in present for part in (Part(INDICATORS[name]), Part.of(Slot(name, item)))]
         else:
@@ -81,15 +77,8 @@ class Fusion(nn.Module):
             (kinds == KINDS.index("separator"))[:, None], self.separator, self.projector(fused * WIDTH**0.5)
         )
 
-    def affinity(self, context: Tensor, candidates: Tensor) -> Tensor:
-        """A score per candidate, from how its vectors lie to the context's. A small model cannot learn to compare two
-        feature tokens from a thousand questions.
-        """
-        measures = []
-        for name, typical in zip(self.names, self.lengths, strict=True):
-            (given, known), (offered, present) = self._inputs(name, context), self._inputs(name, candidates)
-            cosines = functional.normalize(offered, dim=-1) @ functional.normalize(given, dim=-1).T
-            nearest = cosines.masked_fill(~known, -1).amax(1) * known.any()
-            size = offered.norm(dim=-1) / typical.clamp(min=1e-9)  # In LightGCN, it grows with popularity.
-            measures.append(torch.stack([masked_mean(cosines.T, known), nearest, size.log1p(), present.float()], 1))
-        return AFFINITY_GAIN * (torch.stack(measures, 1) * self.affinities).sum((1, 2))
+    def closeness(self, context: list[int], candidates: list[int]) -> Tensor | float:
+        if not self.affinity:
+            return 0.0
+        items = torch.tensor(context + candidates, device=self.separator.device)
+        return self.affinity(context, candidates, [self._inputs(name, items) for name in self.names])

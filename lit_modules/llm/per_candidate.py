@@ -27,6 +27,10 @@ def _tree_size(branches: Sequence[Encoded]) -> int:
 
 
 class PerCandidate(HybridModel):
+    @property
+    def compares_words(self) -> bool:
+        return self.settings.fusion.affinity and "text" in self.settings.fusion.modalities
+
     @staticmethod
     def preview(task: Task, example: Example) -> str:
         return f"{task.prompt(alone(example, example.fields['candidate_ids'].index(example.target))).plain_text()} Yes"
@@ -65,10 +69,8 @@ class PerCandidate(HybridModel):
         ]
 
     def _affinity(self, example: Example) -> Tensor | float:
-        if not (self.fusion and self.settings.fusion.affinity):
-            return 0.0
         rows = (self.task.catalogue.rows(example.fields[key]) for key in ("context_ids", "candidate_ids"))
-        return self.fusion.affinity(*map(self.runner.tensor, rows))
+        return self.fusion.closeness(*rows) if self.fusion else 0.0
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
         mine, counts = self.share_of(len(examples))

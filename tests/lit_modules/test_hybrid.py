@@ -113,7 +113,7 @@ def test_per_candidate_ignores_order_and_packing_and_grows_linearly(planned):
     system, task = run.system, run.data.tasks["bundles"]
     system.enter(1)
     system.start_learning()
-    system.fusion.affinities.data.normal_(std=0.01)
+    system.fusion.affinity.weights.data.normal_(std=0.01)
     (example,) = task.test.take([0])
 
     def answer(places):
@@ -135,7 +135,8 @@ def test_per_candidate_ignores_order_and_packing_and_grows_linearly(planned):
         {"stages": ["fusion"], "gradient_checkpointing": True},
         {"method": "per-candidate", "load_in_8bit": True},
         {"method": "per-candidate", "task": "rerank"},
-        {"method": "clhe"},
+        {"method": "per-candidate", "split": "cold", "fusion": {"modalities": ["text", "bi"]}},
+        {"method": "clhe", "split": "random", "split_seed": 3},
         {"method": "hypergraph"},
     ],
 )
@@ -233,3 +234,16 @@ def test_training_on_every_question_still_leaves_bundles_for_the_graph(smoke):
     )
     assert run["card"]["features"] == ["bi"]
     assert run["rows"]["bundles"]["counts"]["items masked for lack of a bundle-item vector"] < 144
+
+
+def test_the_affinity_by_hand(planned):
+    system = planned("bundles", method="per-candidate", fusion={"modalities": ["text", "ui"]}).system
+    system.enter(1)
+    system.start_learning()
+    system.fusion.affinity.weights.data = weights = torch.arange(1.0, 7)
+    table, titles = system.fusion.vectors["ui"], torch.tensor(system.task.catalogue.tfidf.toarray())
+    *given, offered = table.any(1).nonzero()[:3, 0].tolist()
+    cosines, words = torch.cosine_similarity(table[given], table[offered]), 4 * titles[given] @ titles[offered]
+    size = (table[offered].norm() / table[table.any(1)].norm(dim=1).mean()).log1p()
+    expected = 30 * weights @ torch.tensor([cosines.mean(), cosines.max(), size, 1, words.mean(), words.max()])
+    torch.testing.assert_close(system.fusion.closeness(given, [offered])[0], expected)
