@@ -1,6 +1,6 @@
 """A learned score from how a candidate lies to the given items. `per-candidate` adds it to the model's own.
 
-A small model cannot learn from a thousand questions to compare two feature tokens, or to weigh a rare word.
+A small model cannot learn from a thousand questions to compare two feature tokens.
 """
 
 import torch
@@ -12,31 +12,24 @@ from lit_modules.features.vectors import ItemVectors
 
 GAIN = 30.0
 """These few weights must grow to several units within the steps in which the fusion's move by 0.1."""
-WORD_GAIN = 4.0
-"""Cosines of titles are that much smaller than those of dense vectors."""
 
 
 class Affinity(nn.Module):
     lengths: Tensor
 
-    def __init__(self, vectors: ItemVectors, by_words: bool) -> None:
+    def __init__(self, vectors: ItemVectors) -> None:
         super().__init__()
-        self.catalogue, self.by_words = vectors.catalogue, by_words
-        self.weights = nn.Parameter(torch.zeros(4 * len(vectors.widths) + 2 * by_words))
+        self.weights = nn.Parameter(torch.zeros(4 * len(vectors.widths)))
         sizes = [vectors[name].norm(dim=1) for name in vectors.widths]
         self.register_buffer("lengths", torch.tensor([own.sum() / own.count_nonzero().clamp(min=1) for own in sizes]))
 
-    def forward(self, context: list[int], candidates: list[int], tables: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """`tables` has, for each modality, the vectors of the context and then the candidates, and which are present."""
-        measures, sizes = [], [len(context), len(candidates)]
+    def forward(self, sizes: list[int], tables: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """Each modality's table has the given items and then the candidates, `sizes` of each, and which are present."""
+        measures = []
         for (rows, present), typical in zip(tables, self.lengths, strict=True):
             (given, offered), (known, has) = rows.split(sizes), present.split(sizes)
             cosines = functional.normalize(given, dim=-1) @ functional.normalize(offered, dim=-1).T
             nearest = cosines.masked_fill(~known[:, None], -1).amax(0) * known.any()
             size = offered.norm(dim=-1) / typical.clamp(min=1e-9)  # In LightGCN, it grows with popularity.
             measures += [masked_mean(cosines, known), nearest, size.log1p(), has.float()]
-        if self.by_words:
-            titles = self.catalogue.tfidf
-            cosines = WORD_GAIN * self.weights.new_tensor((titles[context] @ titles[candidates].T).toarray())
-            measures += [cosines.mean(0), cosines.amax(0)]
         return GAIN * self.weights @ torch.stack(measures)

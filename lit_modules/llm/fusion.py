@@ -36,7 +36,7 @@ class Fusion(nn.Module):
             last = self.projector.get_submodule("2")
             last.get_parameter("weight").mul_(neutral.std())
             last.get_parameter("bias").copy_(neutral)
-        self.affinity = Affinity(vectors, "text" in settings.modalities) if settings.affinity else None
+        self.affinity = Affinity(vectors) if settings.affinity else None
         media = vectors["media"] if "media" in self.names else torch.zeros(1, 0)
         # All photos of a shop are much alike, and what they share would drown the rest.
         self.register_buffer("centre", media.sum(0) / media.any(1).sum().clamp(min=1))
@@ -45,7 +45,7 @@ class Fusion(nn.Module):
     def dress(self, item: int) -> Fields:
         """What follows the item's title in a prompt."""
         fields: Fields = {} if "text" in self.settings.modalities else {"title": ""}
-        if self.settings.tokens == "prompt" or not self.names:
+        if self.settings.tokens == "prompt":
             present = [name for name in self.names if self._present[name][item]]
             parts = [part for name in present for part in (Part(INDICATORS[name]), Part.of(Slot(name, item)))]
         else:
@@ -81,4 +81,4 @@ class Fusion(nn.Module):
         if not self.affinity:
             return 0.0
         items = torch.tensor(context + candidates, device=self.separator.device)
-        return self.affinity(context, candidates, [self._inputs(name, items) for name in self.names])
+        return self.affinity([len(context), len(candidates)], [self._inputs(name, items) for name in self.names])

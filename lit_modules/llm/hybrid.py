@@ -27,16 +27,11 @@ class HybridModel(LanguageModel):
         self.fusion: Fusion | None = None
         self.stage: Stage = "text"
         self.stages: Sequence[Stage] = settings.stages
-        if not (self.compares_words or available(self.task, settings, settings.fusion.modalities)):
+        if not available(self.task, settings, settings.fusion.modalities):
             if "text" not in settings.fusion.modalities or settings.stages == ["fusion"]:
                 raise self._nothing_to_fuse()
             self.stages = ["text"]
             ItemVectors.report(self.task, settings.fusion.modalities, {})
-
-    @property
-    def compares_words(self) -> bool:
-        """Whether a second stage has something to learn even without vectors."""
-        return False
 
     def _nothing_to_fuse(self) -> UserError:
         return UserError(
@@ -79,7 +74,7 @@ class HybridModel(LanguageModel):
             self._fuse(ItemVectors.of(self.task, self.settings, self.settings.fusion.modalities, self.train_rows))
 
     def _fuse(self, vectors: ItemVectors) -> Fusion:
-        if not (vectors.widths or self.compares_words):
+        if not vectors.widths:
             raise self._nothing_to_fuse()
         neutral = self.backbone.model.get_input_embeddings()(self.runner.tensor(self.encoder.answers(["."], False)[0]))
         self.fusion = fusion = Fusion(vectors, self.settings.fusion, neutral[-1].detach().float().cpu())
@@ -88,7 +83,7 @@ class HybridModel(LanguageModel):
         return fusion
 
     def features(self) -> list[str]:
-        return self.fusion.names + ["tf-idf"] * self.compares_words if self.fusion else []
+        return self.fusion.names if self.fusion else []
 
     def save(self, folder: Path) -> None:
         if self.backbone.adapted:

@@ -27,10 +27,6 @@ def _tree_size(branches: Sequence[Encoded]) -> int:
 
 
 class PerCandidate(HybridModel):
-    @property
-    def compares_words(self) -> bool:
-        return self.settings.fusion.affinity and "text" in self.settings.fusion.modalities
-
     @staticmethod
     def preview(task: Task, example: Example) -> str:
         return f"{task.prompt(alone(example, example.fields['candidate_ids'].index(example.target))).plain_text()} Yes"

@@ -240,10 +240,10 @@ def test_the_affinity_by_hand(planned):
     system = planned("bundles", method="per-candidate", fusion={"modalities": ["text", "ui"]}).system
     system.enter(1)
     system.start_learning()
-    system.fusion.affinity.weights.data = weights = torch.arange(1.0, 7)
-    table, titles = system.fusion.vectors["ui"], torch.tensor(system.task.catalogue.tfidf.toarray())
+    system.fusion.affinity.weights.data = weights = torch.arange(1.0, 5)
+    table = system.fusion.vectors["ui"]
     *given, offered = table.any(1).nonzero()[:3, 0].tolist()
-    cosines, words = torch.cosine_similarity(table[given], table[offered]), 4 * titles[given] @ titles[offered]
+    cosines = torch.cosine_similarity(table[given], table[offered])
     size = (table[offered].norm() / table[table.any(1)].norm(dim=1).mean()).log1p()
-    expected = 30 * weights @ torch.tensor([cosines.mean(), cosines.max(), size, 1, words.mean(), words.max()])
+    expected = 30 * weights @ torch.tensor([cosines.mean(), cosines.max(), size, 1])
     torch.testing.assert_close(system.fusion.closeness(given, [offered])[0], expected)
