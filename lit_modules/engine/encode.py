@@ -50,6 +50,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, max_length: int, end_tokens: Sequence[int] = (), processor: Any = None) -> None:
         """An image-text model's `processor` holds its chat template."""
         self.tokenizer, self.max_length, self._processor = tokenizer, max_length, processor
+        self.dropped_before_slot = ""
         self.slot_tokens: Callable[[Slot], Tokens] | None = None
         self._tokenizer = text_tokenizer(tokenizer)
         added = self._tokenizer.get_added_tokens_decoder()
@@ -113,7 +114,10 @@ class Encoder:
     def _spans(self, prompt: Prompt) -> list[str]:
         """The template's text and the turns' text, by turns."""
         turns = [turn["content"] for turn in prompt.messages()] if self.is_chat else [prompt.plain_text()]
-        return [text for pair in zip(self._frames(len(turns)), [*turns, ""], strict=True) for text in pair]
+        spans = []
+        for frame, turn in zip(self._frames(len(turns)), [*turns, ""], strict=True):
+            spans += [frame.removesuffix(self.dropped_before_slot) if turn.startswith(MARK) else frame, turn]
+        return spans
 
     def text(self, prompt: Prompt) -> str:
         return "".join([*(self._special[token] for token in self._start), *self._spans(prompt)])

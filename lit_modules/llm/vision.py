@@ -54,11 +54,11 @@ class Vision:
         if hasattr(photos, "do_image_splitting") and not split_photos:
             photos.do_image_splitting = False
             photos.size = getattr(photos, "max_image_size", photos.size)  # Else it is first enlarged to be split.
-        self.placeholder, self.flat = self._placeholder(), True
+        (self.placeholder, encoder.dropped_before_slot), self.flat = self._placeholder(), True
         self.clear()
 
-    def _placeholder(self) -> str:
-        """What the chat template writes for a photo."""
+    def _placeholder(self) -> tuple[str, str]:
+        """What the chat template writes for a photo, and what it leaves out when a turn opens with one."""
         text = {"type": "text", "text": "\ue000"}
         without, with_photo = (
             self.processor.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
@@ -66,7 +66,7 @@ class Vision:
         )
         start = len(os.path.commonprefix([without, with_photo]))  # noqa: RUF071
         end = len(os.path.commonprefix([without[start:][::-1], with_photo[start:][::-1]]))  # noqa: RUF071
-        return with_photo[start : len(with_photo) - end]
+        return with_photo[start : len(with_photo) - end], without[start : len(without) - end]
 
     def clear(self) -> None:
         self._tokens: dict[Slot, Tokens] = {}

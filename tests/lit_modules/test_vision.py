@@ -15,7 +15,9 @@ import transformers as tf
 from PIL import Image
 
 from benchmarks import UserError
+from benchmarks.config import Request, resolve
 from datamodules.files.cache import cache_folder
+from lit_modules.features.summaries import Summariser, summary_prompt
 from lit_modules.pretrained import locate
 from lit_modules.tiny import PHOTO_TEMPLATE
 
@@ -172,3 +174,16 @@ def test_a_text_task_needs_no_processor_where_the_model_also_loads_as_causal(smo
     for path in [*Path(gemma3()).glob("*processor_config.json"), Path("gemma/chat_template.jinja")]:
         path.unlink()
     assert len(answers(smoke("esci", method="zero-shot", model="gemma", limit=1))) == 1
+
+
+def test_a_summarys_prompt_is_the_chat_templates_own():
+    folder = Path(shutil.copytree(locate("random:llava").folder, "model"))
+    gap = "{{ turn.role }}:{{ '' if turn.content[0].type == 'image' else ' ' }}"  # As SmolVLM's has it.
+    (folder / "chat_template.jinja").write_text(PHOTO_TEMPLATE.replace("{{ turn.role }}\n", gap))
+    Image.new("RGB", (8, 8)).save("a.png")
+    system = Summariser(resolve(Request.of(task="rerank", profile="smoke", model=folder))).system
+    (encoded,) = system.encoded(None, [summary_prompt("What?", Path("a.png"))], [1])
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}
+    expected = tf.AutoProcessor.from_pretrained(folder).apply_chat_template([turn], add_generation_prompt=True)
+    assert encoded.text.replace("<photo a.png>", "<image>") == expected
+    assert "user:<image>" in expected
