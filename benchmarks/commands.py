@@ -247,11 +247,12 @@ def data(**settings: Any) -> None:
         from benchmarks.runs.run import load_data
         from datamodules.files.tensors import read_vectors
         from datamodules.sources.choose import named_class
+        from datamodules.splits import SPLITS
 
         module = load_data(resolved)
     for name, task in module.tasks.items():
         summary, rows = task.summary(), []
-        for split, pool in ((split, task.pools[split]) for split in ("train", "validation", "test")):
+        for split, pool in ((split, task.pools[split]) for split in SPLITS):
             labels = pool["label"].value_counts().items() if "label" in pool else ()
             counts = (len(pool), pool["group"].nunique(), summary[split]["used"])
             rows.append(

@@ -20,6 +20,10 @@ LANGUAGE_MODEL = "lit_modules.llm.module:LanguageModel"
 FLOORS_ONLY = "lit_modules.baselines.floors:Floor"
 
 
+def is_causal(module: str) -> bool:
+    return module.startswith("lit_modules.llm.")
+
+
 def names(value: Any) -> list[str]:
     """`a,b` or a list, without repeats."""
     parts = value if isinstance(value, list | tuple) else str(value or "").split(",")
@@ -227,7 +231,7 @@ def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunS
             raise UserError(
                 f"--adapter trains nothing, so --{flag.replace('_', '-')} conflicts with it. Leave one out."
             )
-        changes["adapter"] = str(Path(settings.adapter).expanduser().resolve())
+        changes["adapter"] = _absolute(settings.adapter)
     for task in settings.task:
         if settings.only_for not in (None, settings.tasks[task].format.kind):
             raise UserError(
@@ -237,7 +241,7 @@ def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunS
         if settings.learns or settings.module == LANGUAGE_MODEL or card:
             raise UserError("--predictions scores a file and runs no model. Leave --method and --adapter out.")
         changes["predictions"] = _absolute(settings.predictions)
-    if settings.strategy == "fsdp" and (settings.load_in_8bit or not settings.module.startswith("lit_modules.llm.")):
+    if settings.strategy == "fsdp" and (settings.load_in_8bit or not is_causal(settings.module)):
         raise UserError("fsdp shards the frozen weights of an unquantised causal model. Use --strategy ddp.")
     if (api := settings.summaries.api) and api not in settings.endpoints:
         validated(Endpoint, {"url": api}, "summaries.api.")

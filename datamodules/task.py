@@ -36,15 +36,14 @@ class Task:
 
     def read_index(self) -> "Task":
         """Until this is called, the task can only build prompts and parse answers."""
-        name, split_seed = self.name, self.split_seed
         self.source: Source = open_source(self.settings)
-        self.source.split_seed = split_seed
+        self.source.split_seed = self.split_seed
         index = self.source.index()
-        self.pools = splits.pools(index, split_seed)
+        self.pools = splits.pools(index, self.split_seed)
         self.leaks = len(index) - sum(map(len, self.pools.values()))
         """Rows left out because they would give a held-out answer away."""
         if self.pools[tested := self.settings.test_on].empty:
-            raise UserError(f"{self.source.path} has no {tested} rows for {name}. Add some, or choose other data.")
+            raise UserError(f"{self.source.path} has no {tested} rows for {self.name}. Add some, or choose other data.")
         return self
 
     @property
@@ -101,10 +100,15 @@ class Task:
     def shots(self) -> list[Example]:
         return self.train.take(range(self.settings.shots)) if self.settings.shots else []
 
-    def _shots(self) -> tuple[tuple[Parts, ...], tuple[Parts, ...]]:
-        shots = self.shots
-        answers = tuple((Part(self.answer(shot), may_cut=not self.format.constrains),) for shot in shots)
-        return tuple(map(self.question, shots)), answers
+    @cached_property
+    def _worded_shots(self) -> tuple[tuple[Parts, ...], tuple[Parts, ...]]:
+        answers = tuple((Part(self.answer(shot), may_cut=not self.format.constrains),) for shot in self.shots)
+        return tuple(map(self.question, self.shots)), answers
+
+    def set_item_texts(self, field: str, texts: dict[int, str]) -> None:
+        """Worked examples show these too, so they are worded again."""
+        self.catalogue.texts[field] = texts
+        vars(self).pop("_worded_shots", None)
 
     def question(self, example: Example, dress: Dress | None = None) -> Parts:
         if self.has_items:
@@ -112,7 +116,7 @@ class Task:
         return question(self.settings.prompt, example)
 
     def prompt(self, example: Example, dress: Dress | None = None) -> Prompt:
-        wording, (questions, answers) = self.settings.prompt, self._shots()
+        wording, (questions, answers) = self.settings.prompt, self._worded_shots
         return Prompt(wording.instruction.strip(), (*questions, self.question(example, dress)), answers, wording.cue)
 
     def answer(self, example: Example) -> str:

@@ -14,6 +14,7 @@ from benchmarks.scoring.compare import Comparison
 from benchmarks.scoring.tally import key_of
 from benchmarks.settings import Prices
 from datamodules.files.cache import write_text
+from datamodules.formats.items import picks
 from datamodules.hashing import draw
 
 MOST_EXAMPLES, LONGEST_TEXT = 2000, 600
@@ -83,8 +84,9 @@ def _gallery(comparison: Comparison, task: str) -> list[dict[str, Any]]:
             if key_of(sample) == key_of(entry.results[0]) and sample["id"] in questions:
                 question = questions[sample["id"]]
                 labels = {None: "(invented)"} | {item["id"]: item["label"] for item in question["candidates"]}
-                picks = sample["prediction"] if isinstance(sample["prediction"], list) else [sample["prediction"]]
-                shown = [(labels.get(id_, "(other)"), id_ == sample["target"]) for id_ in picks[:20]]
+                shown = [
+                    (labels.get(id_, "(other)"), id_ == sample["target"]) for id_ in picks(sample["prediction"])[:20]
+                ]
                 question["answers"][entry.label] = shown if sample["valid"] else []
     return list(questions.values())
 

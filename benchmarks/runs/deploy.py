@@ -16,6 +16,7 @@ from benchmarks.runs.reopen import reopened
 from datamodules.errors import UserError, unknown
 from datamodules.files.cache import atomic
 from datamodules.files.tables import inert
+from datamodules.formats.items import picks
 from datamodules.module import CHUNK_ROWS, Step
 from datamodules.unlabelled import unlabelled
 from lit_modules.baselines.floors import Floor
@@ -47,7 +48,7 @@ class _Output(Callback):
             row = {"id": sample["id"], "prediction": prediction}
             row["confidence"] = None if isinstance(module, Floor) else _confidence(sample)
             if "candidate_ids" in inputs:
-                first = next(filter(None, prediction if isinstance(prediction, list) else [prediction]), None)
+                first = next(filter(None, picks(prediction)), None)
                 row["title"] = dict(zip(inputs["candidate_ids"], inputs["candidates"], strict=True)).get(first)
             self._write(row | {name: value for name, value in inputs.items() if name not in row})
         self.bar.update(self.row, completed=self.count)

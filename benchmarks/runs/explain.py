@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks.runs.folder import Results
 from benchmarks.runs.reopen import reopened
 from datamodules.errors import UserError
+from datamodules.formats.items import picks
 from datamodules.prompts import Part
 from lit_modules.features.summaries import ItemSteps
 from lit_modules.llm.module import LanguageModel
@@ -27,8 +28,7 @@ def explanation(results: Results, id_: str, question: str | None) -> dict[str, A
     task = system.tasks[sample["task"]]
     assert isinstance(system, LanguageModel)
     system.on_predict_start()
-    ranking = sample["prediction"] if isinstance(sample["prediction"], list) else [sample["prediction"]]
-    item, example = next(filter(None, ranking)), task.test.pick([id_]).take([0])[0]
+    item, example = next(filter(None, picks(sample["prediction"]))), task.test.pick([id_]).take([0])[0]
     title_of = dict(zip(example.fields["candidate_ids"], example.fields["candidates"], strict=True))
     ItemSteps(system.settings).describe(task, [example, *task.shots], must_have_photos=False)
     shown, said = system.asked_about(example, item)

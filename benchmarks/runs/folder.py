@@ -32,6 +32,11 @@ def _saved_settings(folder: Path) -> RunSettings:
     return validated(RunSettings, merged(config, *config.pop("methods", {}).values()))
 
 
+def headline(result: dict[str, Any]) -> float:
+    """The value of a result's first metric."""
+    return next(iter(result["metrics"].values()))["value"]
+
+
 class Results(dict[str, Any]):
     """The content of a finished run's `results.json`, with the way to the rest of its folder."""
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.config import FLOORS_ONLY
-from benchmarks.runs.folder import Results
+from benchmarks.runs.folder import Results, headline
 from benchmarks.runs.run import Run, system_class
 from datamodules.errors import UserError
 from datamodules.task import Task
@@ -49,7 +49,7 @@ def reopened(results: Results, needs_data: bool = True, **changes: object) -> Sy
         run = Run(settings.model_copy(update={"learns": stored.trains}), check=False)
         if run.folder.inputs["data_fingerprint"] != results["data_fingerprint"]:
             raise UserError(f"The data of {results.folder} has changed since the run. Run it again.")
-        best = max(results["results"], key=lambda result: next(iter(result["metrics"].values()))["value"])
+        best = max(results["results"], key=headline)
         system = run.system or next(floor for floor in run.floors if floor.name == best["system"])
     else:
         spare_memory()

@@ -12,7 +12,7 @@ from benchmarks.config import Request, resolve
 from benchmarks.console import note
 from benchmarks.failures import explained
 from benchmarks.layers import merged
-from benchmarks.runs.folder import FORMAT, STUDY_INDEX, Results
+from benchmarks.runs.folder import FORMAT, STUDY_INDEX, Results, headline
 from benchmarks.runs.merging import merge_adapters
 from benchmarks.runs.run import Run
 from benchmarks.runs.study_plan import Cell
@@ -59,7 +59,7 @@ def _finalists(cells: list[Cell], done: dict[str, Results]) -> Iterator[Cell]:
         contenders.setdefault(",".join(cell.settings.task), {}).setdefault(cell.label, []).append(cell)
 
     def score(repeats: list[Cell]) -> float:
-        return mean(next(iter(done[cell.name]["results"][0]["metrics"].values()))["value"] for cell in repeats)
+        return mean(headline(done[cell.name]["results"][0]) for cell in repeats)
 
     for task, by_label in contenders.items():
         ranked = sorted(by_label.values(), key=score, reverse=True)

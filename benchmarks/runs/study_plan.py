@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from benchmarks.config import LANGUAGE_MODEL, Request, names, resolve
+from benchmarks.config import LANGUAGE_MODEL, Request, is_causal, names, resolve
 from benchmarks.layers import Layer, built_in, merged, nested, validated
 from benchmarks.runs.folder import RESULTS
 from benchmarks.settings import RunSettings
@@ -70,8 +70,12 @@ def group_of(name: str) -> list[str]:
     return [each for each, study in built_in()["studies"].items() if study.get("group") == name]
 
 
+def _answer_kinds(request: Request) -> dict[str, str | None]:
+    return {name: entry.get("format", {}).get("kind") for name, entry in request.declared("tasks").items()}
+
+
 def _tasks_of(study: Study, request: Request, wanted: list[str]) -> list[str]:
-    kinds = {name: entry.get("format", {}).get("kind") for name, entry in request.declared("tasks").items()}
+    kinds = _answer_kinds(request)
     if wanted:
         return [task for task in wanted if kinds[task] == kinds.get(study.each_task[0])]
     official = (request.chosen("data") or request.profile().get("data")) == "official"
@@ -80,7 +84,7 @@ def _tasks_of(study: Study, request: Request, wanted: list[str]) -> list[str]:
 
 def _with_own_tasks(points: list[Layer], request: Request, wanted: list[str]) -> list[Layer]:
     """A user's task that no cell names joins each mix and pair, and follows the first task of its kind."""
-    kinds = {name: entry.get("format", {}).get("kind") for name, entry in request.declared("tasks").items()}
+    kinds = _answer_kinds(request)
     for task in (name for name in wanted if name not in built_in()["tasks"]):
         cells = [(point, names(point.get("task"))) for point in points]
         if any(task in tasks for _, tasks in cells):
@@ -179,7 +183,7 @@ def _points(grid: Layer, seeds: int) -> Iterator[Layer]:
 
 def _takes_causal_model(request: Request, point: Layer) -> bool:
     module = request.declared("methods").get(str(point.get("method")), {}).get("module", LANGUAGE_MODEL)
-    return module.startswith("lit_modules.llm.")
+    return is_causal(module)
 
 
 def _written(value: Any) -> str:

@@ -14,7 +14,7 @@ from benchmarks.layers import flattened
 from benchmarks.runs.folder import STUDY_INDEX, Results
 from benchmarks.scoring.metrics import Measure
 from benchmarks.scoring.statistics import Estimate, estimates
-from benchmarks.scoring.tally import Tally, key_of, tally
+from benchmarks.scoring.tally import Key, Tally, key_of, tally
 from benchmarks.settings import OPERATIONAL_KEYS
 from datamodules.errors import UserError, first_line
 
@@ -164,16 +164,23 @@ def read_entries(runs: Sequence[Labelled]) -> dict[str, list[Entry]]:
     """By table, with the floors last. Runs that were tested on different examples are refused."""
     tables: dict[str, dict[tuple[str, str | None], Entry]] = {}
     names = _table_names(runs)
+    floors: set[tuple[str, Key]] = set()
     for label, run, _ in runs:
+        results = {(names[run.folder, result["task"]], key_of(result)): result for result in run["results"]}
+        # Every run repeats the floors, and scoring them once is enough. A run of floors alone is paired by them.
+        if not all(result["floor"] for result in results.values()):
+            results = {place: result for place, result in results.items() if place not in floors}
+        floors |= {place for place, result in results.items() if result["floor"]}
+        wanted = {key for _, key in results}
         tasks = {name: task.model_copy(update={"extra_metrics": []}) for name, task in run.settings.tasks.items()}
-        tallies = tally(run.samples(), tasks)
-        for result in run["results"]:
-            table, counted = tables.setdefault(names[run.folder, result["task"]], {}), tallies[key_of(result)]
+        tallies = tally((sample for sample in run.samples() if key_of(sample) in wanted), tasks)
+        for (table_name, key), result in results.items():
+            table, counted = tables.setdefault(table_name, {}), tallies[key]
             if table:
                 _check_paired(next(iter(table.values())), run, counted)
             name = f"{result['system']} (floor)" if result["floor"] else label
             entry = table.setdefault((name, result["decoding"]), Entry(name))
-            if not (result["floor"] and entry.results):  # Every run repeats the floors.
+            if not (result["floor"] and entry.results):
                 entry.runs.append(run)
                 entry.results.append(result)
                 entry.tallies.append(counted)

@@ -32,6 +32,11 @@ def by_score(fields: Fields, scores: Sequence[float]) -> list[str]:
     return sorted(score_of, key=lambda id_: (-score_of[id_], draw(id_, seed)))
 
 
+def picks(prediction: Any) -> list[str | None]:
+    """A choice or a ranking as ids, best first. None is an invented title, or no answer."""
+    return prediction if isinstance(prediction, list) else [prediction]
+
+
 class ItemFormat(Format):
     """The target is an item's id."""
 

@@ -11,6 +11,7 @@ from datamodules.files.derived import derived_table
 from datamodules.hashing import digest
 from datamodules.sources.base import Row
 from datamodules.sources.shopping_queries import ShoppingQueries, fields_of
+from datamodules.splits import SPLITS
 
 
 def _passes_the_papers_filter(product: dict[str, Any]) -> bool:
@@ -29,6 +30,11 @@ def _support(fields: Fields) -> float:
     return len(description & bullets - title) / max(1, len(description))
 
 
+def description_group(description: str) -> str:
+    """Grouping by description keeps a test product's variants out of training."""
+    return digest("".join(description.casefold().split()))
+
+
 class Descriptions(ShoppingQueries):
     as_table = "datamodules.sources.layouts:DescribedProducts"
 
@@ -39,16 +45,11 @@ class Descriptions(ShoppingQueries):
     def _filtered(self) -> pd.DataFrame:
         judged = self.judgements()
         # A product judged in several splits belongs to the last of these.
-        split_of = {
-            item: split
-            for split in ("train", "validation", "test")
-            for item in judged["product_id"][judged["split"] == split].tolist()
-        }
+        split_of = {item: split for split in SPLITS for item in judged["product_id"][judged["split"] == split].tolist()}
         rows = []
         for item, product in self.products(set(split_of)):
             if _passes_the_papers_filter(product) and (fields := fields_of(product))["description"]:
-                # Grouping by description keeps a test product's variants out of training.
-                group = digest("".join(fields["description"].casefold().split()))
+                group = description_group(fields["description"])
                 rows.append((item, group, split_of[item], item, _support(fields)))
         return pd.DataFrame(rows, columns=["id", "group", "split", "item", "support"])
 

@@ -6,10 +6,10 @@ from typing import Any
 from datamodules.errors import UserError
 from datamodules.examples import Fields
 from datamodules.files.tables import Table
-from datamodules.hashing import digest
 from datamodules.settings import TaskSettings
 from datamodules.sources.cleaning import without_markup
 from datamodules.sources.columns import listed, text
+from datamodules.sources.descriptions import description_group
 from datamodules.sources.table import Cells, Layout
 
 REVIEWS = 4
@@ -51,7 +51,7 @@ class DescribedProducts(_Products):
         return without_markup(text(cell))
 
     def group_of(self, fields: Fields, target: Any) -> str:
-        return digest("".join(target.casefold().split()))
+        return description_group(target)
 
 
 class TaggedQueries(Layout):

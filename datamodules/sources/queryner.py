@@ -12,9 +12,9 @@ from datamodules.files.parquet import Parquet, find_file
 from datamodules.formats import Tags
 from datamodules.sources.base import Row, Source
 from datamodules.sources.cleaning import one_line
+from datamodules.splits import SPLITS
 
 HOME = "https://huggingface.co/datasets/bltlab/queryner/resolve/f2f9173d14243496dbcf017a9dc2ded74989a45e/data"
-SPLITS = ("train", "validation", "test")
 
 
 class QueryNer(Source):

@@ -43,8 +43,9 @@ class CoOccurrence(ItemFloor):
     """How often a candidate shares a training basket with a given item. Popularity breaks ties."""
 
     def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
-        popularity = self.by_item[candidates].sum(1)
-        return self.by_item[candidates] @ self.by_item[context].sum(0) + popularity / (popularity.max() + 1)
+        baskets = self.by_item[candidates]
+        popularity = baskets.sum(1)
+        return baskets @ self.by_item[context].sum(0) + popularity / (popularity.max() + 1)
 
 
 class TfIdf(ItemFloor):

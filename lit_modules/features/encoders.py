@@ -20,9 +20,9 @@ MOST_WINDOWS = 6
 """Of ten seconds each, from the start of a sound."""
 
 
-def _load(pretrained: Pretrained, settings: SystemSettings, kind: Any = AutoModel) -> tuple[Any, set[str]]:
+def _load(pretrained: Pretrained, settings: SystemSettings) -> tuple[Any, set[str]]:
     options = {"dtype": getattr(torch, dtype_of(settings)), "device_map": {"": device_of(settings)}}
-    model, report = pretrained.load(kind, output_loading_info=True, **options)
+    model, report = pretrained.load(AutoModel, output_loading_info=True, **options)
     return model, set(report["missing_keys"])
 
 

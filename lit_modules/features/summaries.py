@@ -132,7 +132,7 @@ class ItemSteps:
         if pictured and must_have_photos and not paths:
             raise no_photos(task, self.settings.method)
         catalogue.counts["items shown by title alone for lack of a usable photo"] = len(pictured) - len(paths)
-        catalogue.texts["photo"] = {item: str(path) for item, path in paths.items()}
+        task.set_item_texts("photo", {item: str(path) for item, path in paths.items()})
 
         def asked(template: str, item: int) -> str:
             return "".join(part.text for part in filled(template, {"title": catalogue.titles[item]}, "summaries"))
@@ -149,10 +149,11 @@ class ItemSteps:
         }
         total = 0.0
         for name, own in questions.items():
-            catalogue.texts[name] = {}
+            texts = {}
             for item, text, seconds in self.summariser.summaries(own, self.progress) if own else ():
-                catalogue.texts[name][item] = text
+                texts[item] = text
                 total += seconds
+            task.set_item_texts(name, texts)
         if count := sum(map(len, questions.values())):
             catalogue.counts |= {
                 "summaries written": self.summariser.written,

@@ -43,10 +43,11 @@ class PerCandidate(HybridModel):
         size = 0
         for example in examples:
             branches = self._branches(example)
-            if pack and size + _tree_size(branches) > self.runner.settings.pack_tokens:
+            tokens = _tree_size(branches)
+            if pack and size + tokens > self.runner.settings.pack_tokens:
                 yield self._margins(pack)
                 pack, size = [], 0
-            size += _tree_size(branches) - (shared_length(pack[0][1][0].tokens, branches[0].tokens) if pack else 0)
+            size += tokens - (shared_length(pack[0][1][0].tokens, branches[0].tokens) if pack else 0)
             pack.append((example, branches))
         yield self._margins(pack)
 

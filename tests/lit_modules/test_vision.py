@@ -187,3 +187,11 @@ def test_a_summarys_prompt_is_the_chat_templates_own():
     expected = tf.AutoProcessor.from_pretrained(folder).apply_chat_template([turn], add_generation_prompt=True)
     assert encoded.text.replace("<photo a.png>", "<image>") == expected
     assert "user:<image>" in expected
+
+
+def test_worked_examples_show_summaries_that_were_written_after_the_first_prompt(loaded):
+    task = loaded("rerank", method="vst", shots=1)
+    (example,), (shot,) = task.test.take([0]), task.shots
+    assert "A shape." not in task.prompt(example).plain_text()
+    task.set_item_texts("summary", dict.fromkeys(task.catalogue.rows(shot.fields["context_ids"]), "A shape."))
+    assert f"({shot.fields['context'][-1]}, A shape.)" in task.prompt(example).messages()[0]["content"]
