@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from lit_modules.engine.cache import RowCache
 from lit_modules.engine.tree import Tree
 
 NAME = "aislebench"
@@ -150,37 +151,40 @@ class TreeLayout:
 class RowLayout:
     """A few new tokens for each row of a preallocated cache. The rows share one prefix, stored once."""
 
-    def __init__(self, cache: Tensor, prefix: Tensor | None, lengths: list[int], feeds: list[list[int]]) -> None:
-        """`cache` is [layers, 2, rows, key heads, tokens, width] and holds `lengths` tokens of each row."""
-        counts, cached = np.array([len(feed) for feed in feeds]), np.array(lengths)
+    def __init__(self, cache: RowCache, prefix: Tensor | None, feeds: list[list[int]]) -> None:
+        counts, cached = np.array([len(feed) for feed in feeds]), np.array(cache.lengths)
         rows = np.repeat(np.arange(len(feeds)), counts)
         firsts = counts.cumsum() - counts
         steps = np.arange(len(rows)) - firsts[rows]
         self.prefix, self.offset = prefix, (0 if prefix is None else prefix.shape[2])
         self.tokens, self.positions = np.concatenate(feeds), cached[rows] + steps + self.offset
 
-        width = int(counts.max())
-        padded_steps = np.minimum(np.arange(width), counts[:, None] - 1)
-        length = min(aligned(int((cached + counts).max())), cache.shape[4])
-        self._cache = cache[:, :, : len(feeds), :, :length]
+        cache.fit(int((cached + counts).max()))
+        states = cache.states()
+        self._states, (key_heads, length) = states.unbind(), states.shape[2:4]
+        most = int(counts.max())
+        padded_steps = np.minimum(np.arange(most), counts[:, None] - 1)
         self._visible = np.arange(-self.offset, length) <= (cached[:, None] + padded_steps)[:, :, None]
-        self._rows, self._places, self._padded, self._unpadded = (
-            torch.from_numpy(array.reshape(-1)).to(cache.device)
-            for array in (rows, cached[rows] + steps, firsts[:, None] + padded_steps, rows * width + steps)
+        places = (rows[:, None] * key_heads + np.arange(key_heads)) * length + (cached[rows] + steps)[:, None]
+        self._places, self._padded, self._unpadded = (
+            torch.from_numpy(array.reshape(-1)).to(states.device)
+            for array in (places, firsts[:, None] + padded_steps, rows * most + steps)
         )
-        self._ragged = len(rows) < len(feeds) * width
+        self._ragged = len(rows) < len(feeds) * most
         self._mask: Tensor | None = None
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-        keys, values = self._cache[layer]
-        keys[self._rows, :, self._places], values[self._rows, :, self._places] = key, value
+        keys, values = self._states[2 * layer : 2 * layer + 2]
         (rows, key_heads, _, width), heads = keys.shape, query.shape[1]
+        for cached, new in ((keys, key), (values, value)):
+            cached.view(-1, width).index_copy_(0, self._places, new.reshape(-1, width))
         if self._mask is None:
             self._mask = _additive(self._visible, heads // key_heads, query)
-        query = _by_key_head((query.index_select(0, self._padded) if self._ragged else query) * scale, rows, key_heads)
-        scores = (keys @ query.mT).mT  # In this order the product reads the cache where it lies.
+        query = query * scale
+        query = _by_key_head(query.index_select(0, self._padded) if self._ragged else query, rows, key_heads)
+        scores = query @ keys.mT
         if self.prefix is None:
-            output = (scores + self._mask).softmax(-1) @ values
+            output = scores.add_(self._mask).softmax(-1) @ values
         else:
             shared_keys, shared_values = self.prefix[layer].transpose(1, 2)
             shared = query.transpose(0, 1).reshape(key_heads, -1, width) @ shared_keys.mT

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from lit_modules.engine import plain
-from lit_modules.engine.attention import RowLayout, TreeLayout, aligned
+from lit_modules.engine.attention import RowLayout, TreeLayout
+from lit_modules.engine.cache import RowCache
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.score import greedy, option_scores
 from lit_modules.engine.tree import Tokens, Tree, shared_length
@@ -63,12 +64,14 @@ class _Batch:
         if not writers[0].options:
             writers.sort(key=lambda writer: -len(writer.prompt) - writer.limit)
         self.waiting = deque(writers)
-        self.length = aligned(max(len(writer.prompt) + writer.limit for writer in writers) - self.shared)
-        fit = self.settings.cache_mb * 2**20 // (runner.token_bytes * self.length)
-        self.capacity = max(1, min(fit, self.settings.rows, len(writers) + 1))
-        self.cache: Tensor | None = None
+        self.longest = max(len(writer.prompt) + writer.limit for writer in writers) - self.shared
+        fit = self.settings.cache_mb * 2**20 // (runner.token_bytes * RowCache.room(self.longest))
+        # After long prompts and short answers, a few rows already make the decoding steps a small part of the work.
+        read = sum(map(len, prompts)) / len(prompts) - self.shared
+        enough = int(2 * self.settings.pack_tokens * max(writer.limit + 1 for writer in writers) / read)
+        self.capacity = max(1, min(fit, enough, self.settings.rows, len(writers) + 1))
+        self.cache: RowCache | None = None
         self.active: list[Writer] = []
-        self.cached: list[int] = []
 
     def run(self) -> Iterator[Writer]:
         while self.waiting or self.active:
@@ -90,7 +93,9 @@ class _Batch:
         return [self.waiting.popleft() for _ in range(count if worth_it else 0)]
 
     def _draft(self, writer: Writer) -> Tokens:
-        return writer.draft() if self.settings.drafts else []
+        # The fewer rows share a step's fixed cost, the less a wrong guess adds to it.
+        boldness = 0.75 + self.settings.pack_tokens / 64 / max(1, len(self.active))
+        return writer.draft(boldness) if self.settings.drafts else []
 
     def _prefill(self, writers: list[Writer]) -> Iterator[Writer]:
         branches = [list(writer.options) or [self._draft(writer)] for writer in writers]
@@ -116,49 +121,28 @@ class _Batch:
             else:
                 staying[writer] = tree.paths[mine][branch][: len(trunk) + steps]
         if staying:
-            self._admit(staying, layout.states)
-
-    def _admit(self, nodes_of: dict[Writer, np.ndarray], states: list[Tensor]) -> None:
-        """Copy the writers' keys and values from a pack into rows of the cache."""
-        _, key_heads, width = states[0].shape
-        if self.cache is None:  # Zeros, since a masked place still counts if it holds a NaN.
-            self.cache = states[0].new_zeros(len(states) // 2, 2, self.capacity, key_heads, self.length, width)
-        heads, paths = np.arange(key_heads)[:, None], list(nodes_of.values())
-        sources = [nodes * key_heads + heads for nodes in paths]
-        places = [
-            ((row * key_heads + heads) * self.length + np.arange(len(nodes)))
-            for row, nodes in enumerate(paths, len(self.active))
-        ]
-        source, place = (self.runner.tensor(np.concatenate(own, axis=None)) for own in (sources, places))
-        for cached, state in zip(self.cache.view(len(states), -1, width), states, strict=True):
-            cached.index_copy_(0, place, state.reshape(-1, width).index_select(0, source))
-        self.active += nodes_of
-        self.cached += map(len, paths)
+            self.cache = self.cache or RowCache(layout.states, self.capacity, self.longest)
+            self.cache.admit(list(staying.values()), layout.states)
+            self.active += staying
 
     def _decode(self) -> Iterator[Writer]:
         assert self.cache is not None
         drafts = [self._draft(writer) for writer in self.active]
         feeds = [
             writer.tokens[self.shared + cached - len(writer.prompt) :] + draft
-            for writer, cached, draft in zip(self.active, self.cached, drafts, strict=True)
+            for writer, cached, draft in zip(self.active, self.cache.lengths, drafts, strict=True)
         ]
         ends = np.cumsum([len(feed) for feed in feeds])
         wanted = np.concatenate([np.arange(end - len(draft) - 1, end) for end, draft in zip(ends, drafts, strict=True)])
-        layout = RowLayout(self.cache, self.prefix, self.cached, feeds)
+        layout = RowLayout(self.cache, self.prefix, feeds)
         logits = _within_reach(self.runner.logits(layout, wanted), self.active)
         best, first = greedy(logits), 0
         for row, (writer, feed, draft) in enumerate(zip(self.active, feeds, drafts, strict=True)):
             _, steps = _follow(writer, [draft], [range(first, first := first + len(draft) + 1)], best, logits)
-            self.cached[row] += len(feed) - len(draft) + steps
+            self.cache.lengths[row] += len(feed) - len(draft) + steps
         for row in reversed(range(len(self.active))):
-            if self.active[row].done:
-                yield self._retire(row)
-
-    def _retire(self, row: int) -> Writer:
-        """The last row moves into the gap, so that the active rows stay one slice of the cache."""
-        assert self.cache is not None
-        finished, last, length = self.active[row], self.active.pop(), self.cached.pop()
-        if last is not finished:
-            self.cache[:, :, row, :, :length] = self.cache[:, :, len(self.active), :, :length]
-            self.active[row], self.cached[row] = last, length
-        return finished
+            if (writer := self.active[row]).done:
+                self.cache.remove(row)
+                self.active[row] = self.active[-1]
+                self.active.pop()
+                yield writer

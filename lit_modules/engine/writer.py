@@ -1,15 +1,16 @@
 """One answer while it is being written: what it takes next, when it stops, and what it expects to come."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle, islice, takewhile
 
 from torch import Tensor
 
 from lit_modules.engine.grammar import Cursor
 from lit_modules.engine.tree import Tokens
 
-NGRAM = 3
-LONGEST_DRAFT = 6
+LONGEST_MATCH, LONGEST_DRAFT = 8, 6
 
 
 @dataclass(eq=False)
@@ -30,10 +31,8 @@ class Writer:
     ended: bool = False
     scores: list[float] = field(default_factory=list)
 
-    _followers: dict[tuple[int, ...], int] = field(default_factory=dict)
-    _indexed: int = NGRAM
-    _expected: int | None = None
-    _streak: int = 0
+    _text: str = ""
+    """The prompt and the answer with a character per token, so that `rfind` can search them."""
 
     @property
     def done(self) -> bool:
@@ -77,25 +76,22 @@ class Writer:
         twin._skip_forced()
         return twin
 
-    def draft(self) -> Tokens:
+    def draft(self, boldness: float) -> Tokens:
         """A guess at the next tokens. A wrong guess costs time and never changes the answer."""
         if self.constrained:
             return []
         on_format = self.cursor and self.legal == len(self.tokens)
-        guess = self.cursor.forced() if self.cursor and on_format else self._copied()
+        guess = self.cursor.forced() if self.cursor and on_format else self._copied(boldness)
         return guess[: min(LONGEST_DRAFT, self.limit - len(self.tokens) - 1)]
 
-    def _copied(self) -> Tokens:
-        """What followed the last few tokens before. It is offered once such guesses have begun to come true."""
+    def _copied(self, boldness: float) -> Tokens:
+        """What followed the last tokens before: `boldness` tokens for each one that matches."""
         if not self.tokens:
             return []
-        text = self.prompt + self.tokens
-        for place in range(self._indexed, len(text)):
-            self._followers[tuple(text[place - NGRAM : place])] = place
-        came_true = (
-            self._expected is not None and text[self._indexed :] == text[self._expected :][: len(text) - self._indexed]
-        )
-        self._streak = self._streak + len(text) - self._indexed if came_true else 0
-        self._indexed = len(text)
-        self._expected = self._followers.get(tuple(text[-NGRAM:]))
-        return [] if self._expected is None else text[self._expected : self._expected + self._streak]
+        tokens = self.prompt + self.tokens
+        self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
+        matched = after = 0
+        while matched < LONGEST_MATCH and (start := self._text.rfind(self._text[-matched - 1 :], 0, -1)) >= 0:
+            matched, after = matched + 1, start + matched + 1
+        following = islice(cycle(tokens[after : after + LONGEST_DRAFT]), min(LONGEST_DRAFT, int(matched * boldness)))
+        return list(takewhile(lambda token: token >= 0, following))  # A model never writes a virtual token.
