@@ -14,6 +14,7 @@ OWN_FLAGS: dict[str, dict[str, Any]] = {
     "--batch-sizes": {"type": int, "nargs": "+", "default": [16, 32, 64], "help": "to try the peer at"},
     "--repeats": {"type": int, "default": 3, "help": "rounds; after the first, only each peer's best setting runs"},
     "--only": {"default": "", "metavar": "PATTERN", "help": "leave out contenders whose name does not match"},
+    "--once": {"default": "", "metavar": "PATTERN", "help": "contenders that sit out after the first round"},
     "--layers": {"type": int, "default": 32, "help": "fewer, for a small device"},
     "--batch-size": {"type": int, "default": 64, "help": "of plain generate"},
     "--share": {"type": float, "default": 1.0, "help": "of the official sizes"},
@@ -28,17 +29,19 @@ def _print(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def against_peer(work: str, rows: int, batch_sizes: list[int], repeats: int, only: str, **flags: Any) -> None:
+def against_peer(
+    work: str, rows: int, batch_sizes: list[int], repeats: int, only: str, once: str, **flags: Any
+) -> None:
     if not (find_spec("lm_eval") and find_spec("trl")):
         raise UserError("The peers are not installed. In the checkout, run: pip install '.[peers]'")
     from benchmarks.config import Request, resolve
     from benchmarks.speed.race import HEADER, race
 
     if work == "train":
-        flags |= {"method": "lora", "train_size": rows, "epochs": 1, "validation_size": 0, "limit": 1}
+        flags |= {"method": "lora", "train_size": rows, "epochs": 1, "warmup": 0, "validation_size": 0, "limit": 1}
     else:
         flags |= {"limit": rows} | ({} if "adapter" in flags else {"method": "zero-shot"})
-    _print(HEADER, race(resolve(Request.of(**flags)), batch_sizes, repeats, only))
+    _print(HEADER, race(resolve(Request.of(**flags)), batch_sizes, repeats, only, once))
 
 
 def main(work: str, **options: Any) -> None:
@@ -63,8 +66,8 @@ def main(work: str, **options: Any) -> None:
 
 
 WORKS = {
-    "evaluate": ("beside lm-eval", ("--rows", "--batch-sizes", "--repeats", "--only", *RUN_FLAGS)),
-    "train": ("beside TRL", ("--rows", "--batch-sizes", "--repeats", "--only", *RUN_FLAGS)),
+    "evaluate": ("beside lm-eval", ("--rows", "--batch-sizes", "--repeats", "--only", "--once", *RUN_FLAGS)),
+    "train": ("beside TRL", ("--rows", "--batch-sizes", "--repeats", "--only", "--once", *RUN_FLAGS)),
     "photos": ("summaries, beside a plain generate loop", ("--rows", *RUN_FLAGS)),
     "shape": ("Llama-2-7B's shape, beside plain transformers", ("--rows", "--layers", "--batch-size", "--repeats")),
     "scale": ("start-up, and files of the official sizes", ("folder", "--share")),

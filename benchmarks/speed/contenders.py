@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from benchmarks.runs.meter import Meter
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
 from benchmarks.speed.ceiling import Operations
+from lit_modules.adapters.card import read_card
 from lit_modules.hardware import device_of
 
 
@@ -38,14 +40,21 @@ class Outcome:
     peak_memory_mb: float
     outputs: dict[str, list[str]] = field(default_factory=dict)
     """By decoding."""
+    loss: float | None = None
+    """The mean over the training steps."""
     ceiling_share: float | None = None
+    whole_seconds: float = 0.0
 
 
-def _outcome(run: Results) -> Outcome:
-    cost, outputs = run["results"][0]["cost"], dict[str, list[str]]()
-    for sample in () if run.settings.trains else run.samples():
+def _outcome(run: Results, scratch: Path) -> Outcome:
+    result, outputs = run["results"][0], dict[str, list[str]]()
+    cost = result["cost"]
+    if run.settings.trains:
+        losses = [step["train/loss"] for step in read_card(scratch / result["checkpoint"]).history]
+        return Outcome(cost["fit_seconds"], cost["peak_memory_mb"], loss=mean(losses))
+    for sample in run.samples():
         outputs.setdefault(sample["decoding"], []).append(sample["output"])
-    return Outcome(cost["fit_seconds" if run.settings.trains else "predict_seconds"], cost["peak_memory_mb"], outputs)
+    return Outcome(cost["predict_seconds"], cost["peak_memory_mb"], outputs)
 
 
 class _CountedRun(Run):
@@ -56,7 +65,7 @@ class _CountedRun(Run):
 
 def ours(job: Job, scratch: Path) -> Outcome:
     with contextlib.chdir(scratch):
-        outcome = _outcome((run := _CountedRun(job.settings)).carry_out())
+        outcome = _outcome((run := _CountedRun(job.settings)).carry_out(), scratch)
     return replace(outcome, ceiling_share=run.operations.total / outcome.seconds / job.ceiling)
 
 
@@ -64,7 +73,7 @@ def our_command(job: Job, scratch: Path) -> Outcome:
     (scratch / "job.yaml").write_text(yaml.safe_dump(job.settings.as_config()))
     words = ["run", "benchmark", "--config", "job.yaml", "--out", "run"]
     subprocess.run([sys.executable, "-m", "benchmarks", *words], cwd=scratch, capture_output=True, check=True)
-    return _outcome(Results(scratch / "run"))
+    return _outcome(Results(scratch / "run"), scratch)
 
 
 def _harness(job: Job, batch_size: int, attention: str) -> Any:
@@ -126,6 +135,7 @@ def trl(job: Job, scratch: Path, rows_at_once: int = 0, attention: str = "sdpa",
         per_device_train_batch_size=at_once,
         gradient_accumulation_steps=1 if options.get("packing") else settings.batch_size // at_once,
         learning_rate=settings.learning_rate,
+        lr_scheduler_type=settings.schedule,
         bf16=settings.dtype == "bfloat16",
         use_cpu=device_of(settings).type == "cpu",
         save_strategy="no",
@@ -143,5 +153,5 @@ def trl(job: Job, scratch: Path, rows_at_once: int = 0, attention: str = "sdpa",
     with Meter() as meter:
         trainer = SFTTrainer(model, config, train_dataset=datasets.Dataset.from_dict(rows), peft_config=adapter)
         trainer.remove_callback(PrinterCallback)
-        trainer.train()
-        return Outcome(meter.seconds, meter.peak_memory_mb)
+        loss = trainer.train().training_loss
+        return Outcome(meter.seconds, meter.peak_memory_mb, loss=loss)

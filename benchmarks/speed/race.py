@@ -1,16 +1,18 @@
-"""One job for every contender, each in a fresh process."""
+"""One job for every contender, each in a process of its own."""
 
 import multiprocessing
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import groupby, product
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory, mkdtemp
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.console import note, quiet_libraries
 from benchmarks.runs.run import Run
@@ -21,10 +23,21 @@ from benchmarks.speed.contenders import Job, Outcome
 from datamodules.errors import UserError
 from lit_modules.llm.module import LanguageModel
 
-HEADER = ["tool", "setting", "seconds", "times ours", "whole process", "peak MB", "same answers", "of ceiling"]
+HEADER = ["tool", "setting", "seconds", "times ours", "start to finish", "peak MB", "agreement", "of ceiling"]
 OURS = "aislebench"
+LM_EVAL, TRL = "lm_eval.models.huggingface", "trl.trainer.sft_trainer"
 Result = TypeVar("Result")
-Contender = Callable[[Job, Path], Outcome]
+
+
+class Entry(NamedTuple):
+    tool: str
+    setting: str
+    contender: Callable[[Job, Path], Outcome]
+    imports: str
+    """What the tool's start-up loads. Nothing, if the contender starts a program of its own."""
+
+    def __str__(self) -> str:
+        return f"{self.tool} {self.setting}".strip()
 
 
 def _job(settings: RunSettings, folder: Path) -> Job:
@@ -58,28 +71,32 @@ def _job(settings: RunSettings, folder: Path) -> Job:
     )
 
 
-def _field(job: Job, batch_sizes: Sequence[int]) -> Iterator[tuple[str, str, Contender]]:
-    """Each contender's family and setting."""
-    yield OURS, "Python", contenders.ours
-    yield "aislebench command", "", contenders.our_command
+def _field(job: Job, batch_sizes: Sequence[int]) -> Iterator[Entry]:
+    yield Entry(OURS, "Python", contenders.ours, "benchmarks.runs.run")
+    yield Entry(f"{OURS} command", "", contenders.our_command, "")
     if job.settings.trains:
-        yield "TRL defaults", "", contenders.trl
+        yield Entry("TRL defaults", "", contenders.trl, TRL)
         for attention, loss in product(("sdpa", "eager"), ("chunked_nll", "nll")):
             lean = partial(contenders.trl, gradient_checkpointing=False, attention=attention, loss_type=loss)
-            for size in (size for size in (1, 2, 4, 8) if job.settings.batch_size % size == 0):
-                yield "TRL tuned", f"{attention}, {loss}, {size} at once", partial(lean, rows_at_once=size)
-            yield "TRL tuned", f"{attention}, {loss}, packing", partial(lean, rows_at_once=1, packing=True)
+            ways = {
+                f"{n} at once": partial(lean, rows_at_once=n) for n in (1, 2, 4, 8) if job.settings.batch_size % n == 0
+            }
+            for name, way in (ways | {"packing": partial(lean, rows_at_once=1, packing=True)}).items():
+                yield Entry("TRL tuned", f"{attention}, {loss}, {name}", way, TRL)
         return
-    ways = {"generation": contenders.lm_eval_generation} | (
+    kinds = {"generation": contenders.lm_eval_generation} | (
         {"log-likelihood": contenders.lm_eval_likelihood} if job.options else {}
     )
-    for (name, way), attention, size in product(ways.items(), ("sdpa", "eager"), batch_sizes):
-        yield f"lm-eval {name}", f"{attention}, batch {size}", partial(way, batch_size=size, attention=attention)
+    for (name, kind), attention, size in product(kinds.items(), ("sdpa", "eager"), batch_sizes):
+        way = partial(kind, batch_size=size, attention=attention)
+        yield Entry("lm-eval", f"{name}, {attention}, batch {size}", way, LM_EVAL)
 
 
 def _apart(function: Callable[..., Result], *arguments: Any) -> Result:
-    """In a fresh process, so that nobody inherits another's memory, caches or environment."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    """In a new process, so that nobody inherits another's memory or caches. Only the imports are done beforehand."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "peft", LM_EVAL, TRL])
+    with ProcessPoolExecutor(1, context) as process:
         return process.submit(_quietly, function, *arguments).result()
 
 
@@ -88,51 +105,55 @@ def _quietly(function: Callable[..., Result], *arguments: Any) -> Result:
         return function(*arguments)
 
 
-def _timed(contender: Contender, job: Job, scratch: Path) -> tuple[Outcome, float]:
-    """With the seconds of the whole process, start-up and loading included."""
+@cache
+def _import_seconds(modules: str) -> float:
     start = time.perf_counter()
-    outcome = contender(job, scratch) if contender is contenders.our_command else _apart(contender, job, scratch)
-    return outcome, time.perf_counter() - start
+    subprocess.run([sys.executable, "-c", f"import os, {modules}; os._exit(0)"], capture_output=True, check=True)
+    return time.perf_counter() - start
 
 
-def race(settings: RunSettings, batch_sizes: Sequence[int], repeats: int, only: str = "") -> list[list[str]]:
-    """Rows under HEADER. The first round finds each family's best setting, and these then take turns."""
+def _attempt(entry: Entry, job: Job, folder: str) -> Outcome:
+    scratch, start = Path(mkdtemp(dir=folder)), time.perf_counter()
+    outcome = _apart(entry.contender, job, scratch) if entry.imports else entry.contender(job, scratch)
+    outcome.whole_seconds = time.perf_counter() - start + (_import_seconds(entry.imports) if entry.imports else 0)
+    note(f"{entry}: {outcome.seconds:.1f} s")
+    return outcome
+
+
+def race(settings: RunSettings, batch_sizes: Sequence[int], repeats: int, only: str, once: str) -> list[list[str]]:
+    """Rows under HEADER. The first round finds each tool's best setting, and these then take turns."""
     with TemporaryDirectory() as folder:
         job = _apart(_job, settings, Path(folder))
-
-        def attempt(family: str, setting: str, contender: Contender) -> tuple[Outcome, float]:
-            timing = _timed(contender, job, Path(mkdtemp(dir=folder)))
-            note(f"{family} {setting}: {timing[0].seconds:.1f} s")
-            return timing
-
-        field = [own for own in _field(job, batch_sizes) if own[0] == OURS or re.search(only, f"{own[0]} {own[1]}")]
-        timings = {own: [attempt(*own)] for own in field}
-        families = groupby(field, key=lambda own: own[0])
-        best = [min(rivals, key=lambda own: timings[own][0][0].seconds) for _, rivals in families]
-        for own in best * (repeats - 1):
-            timings[own].append(attempt(*own))
-    return [_row(*own[:2], timings[own], timings[best[0]]) for own in best]
+        field = [entry for entry in _field(job, batch_sizes) if entry.tool == OURS or re.search(only, str(entry))]
+        outcomes = {entry: [_attempt(entry, job, folder)] for entry in field}
+        tools = groupby(field, key=lambda entry: entry.tool)
+        best = [min(rivals, key=lambda entry: outcomes[entry][0].seconds) for _, rivals in tools]
+        for entry in [entry for entry in best if not (once and re.search(once, str(entry)))] * (repeats - 1):
+            outcomes[entry].append(_attempt(entry, job, folder))
+    return [_row(entry, outcomes[entry], outcomes[best[0]]) for entry in best]
 
 
-def _row(
-    family: str, setting: str, timings: list[tuple[Outcome, float]], ours: list[tuple[Outcome, float]]
-) -> list[str]:
-    seconds, our_seconds = (median(outcome.seconds for outcome, _ in own) for own in (timings, ours))
+def _agreement(theirs: Outcome, ours: Outcome) -> str:
+    if theirs.loss is not None:
+        return f"loss {theirs.loss:.2f}"
     same = [
-        mine.strip() == theirs.strip()
-        for decoding, outputs in timings[0][0].outputs.items()
-        for mine, theirs in zip(ours[0][0].outputs[decoding], outputs, strict=True)
+        first.strip() == second.strip()
+        for decoding, outputs in theirs.outputs.items()
+        for first, second in zip(ours.outputs[decoding], outputs, strict=True)
     ]
-    shares = [outcome.ceiling_share for outcome, _ in timings if outcome.ceiling_share]
+    return "" if theirs is ours else f"{mean(same):.1%}"
+
+
+def _row(entry: Entry, outcomes: list[Outcome], ours: list[Outcome]) -> list[str]:
+    seconds, our_seconds = (median(outcome.seconds for outcome in own) for own in (outcomes, ours))
+    shares = [outcome.ceiling_share for outcome in outcomes if outcome.ceiling_share]
     return [
-        *(
-            family,
-            setting,
-            f"{seconds:.1f}",
-            f"{seconds / our_seconds:.2f}",
-            f"{median(whole for _, whole in timings):.1f}",
-        ),
-        f"{max(outcome.peak_memory_mb for outcome, _ in timings):,.0f}",
-        f"{mean(same):.1%}" if same and family != OURS else "",
+        entry.tool,
+        entry.setting,
+        f"{seconds:.1f}",
+        f"{seconds / our_seconds:.2f}",
+        f"{median(outcome.whole_seconds for outcome in outcomes):.1f}",
+        f"{max(outcome.peak_memory_mb for outcome in outcomes):,.0f}",
+        _agreement(outcomes[0], ours[0]),
         f"{median(shares):.0%}" if shares else "",
     ]
