@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchmarks.config import Request, resolve, scoped
-from benchmarks.console import note, quiet_libraries, show
+from benchmarks.console import note, show
 from benchmarks.layers import merged, validated
-from benchmarks.report.terminal import grid, rows_line, run_report
+from benchmarks.libraries import quiet_libraries
+from benchmarks.report.terminal import grid, run_report
 from benchmarks.settings import Prices
 from datamodules.errors import UserError, unknown
 from datamodules.settings import TaskSettings
@@ -64,7 +65,8 @@ def study(
     **settings: Any,
 ) -> "dict[str, Comparison]":
     """Run a study, or a paper's group of them. Returns each study's comparison by name."""
-    from benchmarks.runs.study_plan import folder_for, group_of, plan
+    from benchmarks.runs.study_grid import group_of
+    from benchmarks.runs.study_plan import folder_for, plan
 
     request = Request.of(**settings)
     group = group_of(name)
@@ -85,7 +87,7 @@ def study(
             )
             continue
         with quiet_libraries():
-            from benchmarks.runs.study import run_cells
+            from benchmarks.runs.study import run_cells, winners
 
             entries = run_cells(each, cells, folder)
         failed = [cell for cell in entries if cell["error"]]
@@ -93,13 +95,7 @@ def study(
         if len(failed) < len(cells):
             comparisons[each] = compare([folder], against="first", html=folder / "report.html")
             _share(comparisons[each], folder, html, cells[0].settings.wandb)
-            show(
-                *(
-                    f"{cell['label']}, in {folder / cell['run']}"
-                    for cell in entries
-                    if cell["label"].startswith("winner: ")
-                )
-            )
+            show(*winners(entries, folder))
     if failures:
         raise UserError("\n".join([f"{len(failures)} cells failed. The same command tries them again.", *failures]))
     return comparisons
@@ -244,42 +240,12 @@ def data(**settings: Any) -> None:
     """Fetch and check a task's data, count its rows and show a prompt."""
     resolved = resolve(Request.of(**settings))
     with quiet_libraries():
+        from benchmarks.report.preview import data_report
         from benchmarks.runs.run import load_data
-        from datamodules.files.tensors import read_vectors
-        from datamodules.sources.choose import named_class
-        from datamodules.splits import SPLITS
 
         module = load_data(resolved)
-    for name, task in module.tasks.items():
-        summary, rows = task.summary(), []
-        for split, pool in ((split, task.pools[split]) for split in SPLITS):
-            labels = pool["label"].value_counts().items() if "label" in pool else ()
-            counts = (len(pool), pool["group"].nunique(), summary[split]["used"])
-            rows.append(
-                [
-                    split,
-                    *(f"{count:,}" for count in counts),
-                    ", ".join(f"{label} {count:,}" for label, count in labels),
-                ]
-            )
-        example = (task.train if resolved.trains else task.test).take([0])[0]
-        show(
-            f"{name} on {task.settings.data}",
-            grid(["split", "rows", "groups", "used", "labels"], rows),
-            rows_line(summary),
-        )
-        if figures := task.source.statistics():
-            show(
-                grid(
-                    list(figures),
-                    [[f"{value:,}" if isinstance(value, int) else f"{value:,.2f}" for value in figures.values()]],
-                )
-            )
-        if task.has_items:
-            for path in task.catalogue.tensors.values():
-                show(f"{path.name}: {read_vectors(path, len(task.catalogue.ids)).shape[1]} wide")
-        preview = named_class(resolved.module).preview(task, example)
-        show("\nA prompt and its answer, before any cut:\n", f"{preview}\n")
+    for task in module.tasks.values():
+        show(*data_report(task, resolved))
 
 
 def tasks(**settings: Any) -> None:

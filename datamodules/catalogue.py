@@ -70,8 +70,6 @@ class Catalogue:
     """Vectors that the publisher supplies, by modality."""
     texts: dict[str, dict[int, str]] = field(default_factory=dict)
     """What feature steps add: by prompt field, each item's summary or the path of its photo."""
-    counts: dict[str, int] = field(default_factory=dict)
-    """What was missing or left out, to be reported."""
 
     @cached_property
     def numbers(self) -> dict[str, int]:

@@ -138,7 +138,7 @@ class Task:
         chosen = {"train": self.train, "validation": self.validation, "test": self.test}
         return {
             "leaks_removed": self.leaks,
-            "counts": self.source.counts | (self.catalogue.counts if self.has_items else {}),
+            "counts": dict(self.source.counts),
             **{
                 split: {
                     "used": len(rows),

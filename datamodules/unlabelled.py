@@ -10,7 +10,6 @@ from datamodules.errors import UserError
 from datamodules.examples import Example, Fields
 from datamodules.sources.choose import table_layout
 from datamodules.sources.columns import listed, open_table, text
-from datamodules.sources.layouts import Reviews
 from datamodules.sources.questions import item_fields
 from datamodules.task import Task
 
@@ -28,7 +27,7 @@ def unlabelled(task: Task, path: Path) -> Iterator[Example]:
 def _text_rows(task: Task, path: Path) -> Iterator[tuple[str, Fields]]:
     layout = table_layout(task.settings)
     table = layout.table(path, with_target=False)
-    for number, cells in layout.rows(table) if isinstance(layout, Reviews) else table:  # No locale is left out.
+    for number, cells in layout.rows(table):
         fields = layout.fields_of(cells)
         if not any(fields.values()):
             raise table.error(number, "there is no text to answer about. Fill or remove the row.")
@@ -44,7 +43,7 @@ def _item_rows(task: Task, path: Path) -> Iterator[tuple[str, Fields]]:
         ["id", "candidates"],
         {"items": ["seeds", "history", "context_ids"], "candidates": ["candidate_ids"]},
     )
-    table.spellings["candidates"].reverse()
+    table.spellings["candidates"].reverse()  # Our own output has both columns, and its `candidates` are titles.
 
     def items(cell: str | list[str] | None) -> list[int]:
         ids = [own for id_ in listed(cell, BETWEEN_IDS) for own in ([id_] if id_ in catalogue.numbers else id_.split())]

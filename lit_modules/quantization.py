@@ -1,10 +1,12 @@
-"""Importing bitsandbytes without a download."""
+"""Importing bitsandbytes without a download, and without the compiler."""
 
 import importlib
 import logging
+import os
 import sys
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 
 @cache
@@ -14,7 +16,9 @@ def bitsandbytes() -> Any:
     modules: dict[str, Any] = sys.modules
     kernels, modules["kernels"] = modules.get("kernels"), None
     try:
-        return importlib.import_module("bitsandbytes")
+        # It would load torch's compiler, which takes over a second, to wrap a few fallbacks that work as they are.
+        with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+            return importlib.import_module("bitsandbytes")
     finally:
         del modules["kernels"]
         if kernels:

@@ -13,8 +13,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.console import quiet_libraries
 from benchmarks.failures import MEMORY_CURE
+from benchmarks.libraries import quiet_libraries
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError
 

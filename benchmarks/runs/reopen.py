@@ -8,7 +8,7 @@ from benchmarks.runs.run import Run, system_class
 from datamodules.errors import UserError
 from datamodules.task import Task
 from lit_modules.adapters.card import weights_hash
-from lit_modules.hardware import spare_memory
+from lit_modules.hardware import tune_memory
 from lit_modules.learner import Learner
 from lit_modules.pretrained import locate
 from lit_modules.system import System
@@ -34,6 +34,7 @@ def reopened(results: Results, needs_data: bool = True, **changes: object) -> Sy
     stored = results.settings
     if stored.predictions:
         raise UserError(f"{results.folder} scored a file of answers, so it has no model. Pass another run.")
+    checkpoint = checkpoint_of(results)
     tasks = {name: task.model_copy(update={"extra_metrics": []}) for name, task in stored.tasks.items()}
     alone = {
         "tasks": tasks,
@@ -51,13 +52,14 @@ def reopened(results: Results, needs_data: bool = True, **changes: object) -> Sy
             raise UserError(f"The data of {results.folder} has changed since the run. Run it again.")
         best = max(results["results"], key=headline)
         system = run.system or next(floor for floor in run.floors if floor.name == best["system"])
+        base = run.base
     else:
-        spare_memory()
+        tune_memory()
         system = system_class(settings)(settings.method, settings, bare)
-    base = locate(settings.model, settings.revision) if system.needs_model else None
+        base = locate(settings.model, settings.revision) if system.needs_model else None
     if base and base.revision != results["model_revision"]:
         raise UserError(f"The model {settings.model} has changed since the run. Restore it, or run again.")
     system.prepare(base)
-    if (checkpoint := checkpoint_of(results)) and isinstance(system, Learner):
+    if checkpoint and isinstance(system, Learner):
         system.restore(checkpoint)
     return system.eval()

@@ -31,7 +31,7 @@ from lit_modules.adapters.card import Base, Card, read_card, weights_hash
 from lit_modules.baselines.api import ApiModel
 from lit_modules.baselines.floor_names import floor_class
 from lit_modules.features.summaries import ItemSteps, no_photos, wanted_fields
-from lit_modules.hardware import dtype_of, spare_memory
+from lit_modules.hardware import dtype_of, tune_memory
 from lit_modules.learner import Learner
 from lit_modules.pretrained import Pretrained, locate
 from lit_modules.settings import SystemSettings
@@ -82,7 +82,7 @@ class Run:
 
     def __init__(self, settings: RunSettings, out: str | Path | None = None, check: bool = True) -> None:
         self.settings = settings = settings.model_copy(update={"dtype": dtype_of(settings)})
-        spare_memory()
+        tune_memory()
         self.kind = system_class(settings)
         for name in settings.task:
             self.kind.check_format(settings.method, name, settings.tasks[name])

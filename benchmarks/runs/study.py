@@ -20,6 +20,9 @@ from datamodules.errors import UserError, first_line
 from datamodules.files.cache import write_json
 from lit_modules import world
 
+WINNER, RUNNER_UP = "winner: ", "runner-up: "
+"""These start the labels of the cells that a study has picked."""
+
 
 def run_cells(name: str, cells: list[Cell], folder: Path) -> list[dict[str, Any]]:
     """Returns the entries of `study.json`. A cell that fails is recorded there, and the others go on."""
@@ -52,6 +55,10 @@ def run_cells(name: str, cells: list[Cell], folder: Path) -> list[dict[str, Any]
     return entries
 
 
+def winners(entries: list[dict[str, Any]], folder: Path) -> list[str]:
+    return [f"{cell['label']}, in {folder / cell['run']}" for cell in entries if cell["label"].startswith(WINNER)]
+
+
 def _finalists(cells: list[Cell], done: dict[str, Results]) -> Iterator[Cell]:
     """For each task, the two contenders that did best on validation, now on test. Their checkpoints are reused."""
     contenders: dict[str, dict[str, list[Cell]]] = {}
@@ -64,10 +71,10 @@ def _finalists(cells: list[Cell], done: dict[str, Results]) -> Iterator[Cell]:
     for task, by_label in contenders.items():
         ranked = sorted(by_label.values(), key=score, reverse=True)
         note(f"Picked for {task} on validation: {ranked[0][0].label} ({score(ranked[0]):.3f})")
-        for title, repeats in zip(("winner", "runner-up"), ranked, strict=False):
+        for title, repeats in zip((WINNER, RUNNER_UP), ranked, strict=False):
             for cell in repeats:
                 request = replace(cell.request, cell=cell.request.cell | {"test_on": "test"})
-                yield Cell(f"{title}: {cell.label}", request, resolve(request))
+                yield Cell(title + cell.label, request, resolve(request))
 
 
 def _merged(cell: Cell, done: dict[str, Results]) -> Request:

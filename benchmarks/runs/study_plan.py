@@ -1,41 +1,21 @@
-"""A study's grids, spelt out as runs."""
+"""A study's points, spelt out as runs."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
-
-from benchmarks.config import LANGUAGE_MODEL, Request, is_causal, names, resolve
-from benchmarks.layers import Layer, built_in, merged, nested, validated
+from benchmarks.config import Request, names, resolve
+from benchmarks.layers import Layer, built_in, merged, nested
 from benchmarks.runs.folder import RESULTS
+from benchmarks.runs.study_grid import Study, declared_study, points_of, takes_causal_model
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
 from datamodules.hashing import digest
-from datamodules.settings import Section
 from lit_modules.settings import check_merge_method
 
-MOST_CELLS = 10_000
 SPECIALIST = "specialist"
 HYBRID = ("lit_modules.llm.hybrid:HybridModel", "lit_modules.llm.per_candidate:PerCandidate")
-
-
-class Study(Section):
-    about: str = ""
-    group: str | None = None
-    """A name under which several studies run together."""
-    each_task: list[str] = []
-    """The tasks that the grids are repeated for. The first takes any folder, and the others are the paper's."""
-    picks: bool = False
-    """Whether the cells compete on validation, after which the best two are tested."""
-    seeds: int = 1
-    settings: dict[str, Any] = {}
-    """For every cell."""
-    grids: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    """In each, a list is a setting's alternatives, and every combination is a cell."""
 
 
 @dataclass(frozen=True)
@@ -66,44 +46,9 @@ class Cell:
         }
 
 
-def group_of(name: str) -> list[str]:
-    return [each for each, study in built_in()["studies"].items() if study.get("group") == name]
-
-
-def _answer_kinds(request: Request) -> dict[str, str | None]:
-    return {name: entry.get("format", {}).get("kind") for name, entry in request.declared("tasks").items()}
-
-
-def _tasks_of(study: Study, request: Request, wanted: list[str]) -> list[str]:
-    kinds = _answer_kinds(request)
-    if wanted:
-        return [task for task in wanted if kinds[task] == kinds.get(study.each_task[0])]
-    official = (request.chosen("data") or request.profile().get("data")) == "official"
-    return study.each_task[1:] if official and study.each_task[1:] else study.each_task[:1]
-
-
-def _with_own_tasks(points: list[Layer], request: Request, wanted: list[str]) -> list[Layer]:
-    """A user's task that no cell names joins each mix and pair, and follows the first task of its kind."""
-    kinds = _answer_kinds(request)
-    for task in (name for name in wanted if name not in built_in()["tasks"]):
-        cells = [(point, names(point.get("task"))) for point in points]
-        if any(task in tasks for _, tasks in cells):
-            continue
-        model = next((tasks for _, tasks in cells if len(tasks) == 1 and kinds.get(tasks[0]) == kinds[task]), None)
-        points = [point | {"task": [*tasks, task]} if len(tasks) > 2 else point for point, tasks in cells]
-        points += [point | {"task": task} for point, tasks in cells if tasks == model]
-        points += [point | {"task": [other, task]} for point, tasks in cells if len(tasks) == 2 for other in tasks]
-    return points
-
-
 def plan(name: str, request: Request, seeds: int | None) -> list[Cell]:
     """Every run of the study, each once, and each merge after its specialists."""
-    declared = request.declared("studies")
-    if name not in declared:
-        raise unknown(
-            "study", name, [*declared, *filter(None, (study.get("group") for study in built_in()["studies"].values()))]
-        )
-    study = validated(Study, declared[name], f"studies.{name}.")
+    study = declared_study(name, request)
     if (seeds := study.seeds if seeds is None else seeds) < 1:
         raise UserError("--seeds must be at least 1.")
     # --task and --method choose among the cells that name theirs, and fill in for those that do not.
@@ -111,59 +56,42 @@ def plan(name: str, request: Request, seeds: int | None) -> list[Cell]:
     for key, section in (("task", "tasks"), ("method", "methods")):
         for stray in set(wanted[key]) - set(request.declared(section)):
             raise unknown(key, stray, request.declared(section))
-    points = [point for grid in study.grids for point in _points(grid, seeds)]
-    if study.picks:
-        choices = {
-            "task": wanted["task"],
-            "method": wanted["method"],
-            "model": names(
-                request.chosen("model") or request.chosen("shortlist") or request.profile().get("shortlist")
-            ),
-        }
-        grid = {key: values for key, values in choices.items() if values}
-        points = [own | point for own in _points(grid, seeds) for point in points]
-        request = replace(request, flags={key: value for key, value in request.flags.items() if key != "model"})
-        points = [
-            own if _takes_causal_model(request, own) else {key: own[key] for key in own if key != "model"}
-            for own in points
-        ]
-    points = _with_own_tasks(points, request, wanted["task"])
-    if study.each_task:
-        points = [{"task": task, **point} for task in _tasks_of(study, request, wanted["task"]) for point in points]
-    several_kinds = len({_takes_causal_model(request, point) for point in points}) > 1
-    own_tasks = set(wanted["task"]) - built_in()["tasks"].keys()
+    points = points_of(study, request, seeds)
+    several_kinds = len({takes_causal_model(request, point) for point in points}) > 1
     cells: dict[str, Cell] = {}
     for point in points:
-        layer = merged(nested(study.settings), nested(point))
-        if wanted["task"] and "task" in layer:
-            # A mix shrinks to the chosen tasks, unless too few are left to mix.
-            tasks = [task for task in names(layer["task"]) if task in wanted["task"]]
-            if len(tasks) < min(2, len(names(layer["task"]))):
-                continue
-            layer |= {
-                "task": tasks,
-                "keep_out": [
-                    task
-                    for task in wanted["task"]
-                    if layer.get("keep_out") and task in (*names(layer["keep_out"]), *own_tasks)
-                ],
-            }
-        if wanted["method"] and layer.get("method", wanted["method"][0]) not in wanted["method"]:
+        of_tasks = _for_tasks(merged(nested(study.settings), nested(point)), wanted["task"])
+        if of_tasks is None or (layer := _for_methods(of_tasks, wanted["method"], study, request)) is None:
             continue
-        if wanted["method"] and "method" not in layer and study.each_task:
-            # Such a cell is the tuned language model's, whichever other cells are chosen too.
-            hybrid = [name for name in wanted["method"] if request.declared("methods")[name]["module"] in HYBRID]
-            if not hybrid:
-                continue
-            layer["method"] = hybrid[0]
         flags = {key: value for key, value in request.flags.items() if not (key in wanted and key in layer)}
-        if several_kinds and not _takes_causal_model(request, point):
+        if study.picks or (several_kinds and not takes_causal_model(request, point)):
             flags.pop("model", None)
-        own = replace(request, flags=flags)
         for repeat in range(seeds):
-            for cell in _cells(own, dict(layer), point, repeat):
+            for cell in _cells(replace(request, flags=flags), dict(layer), point, repeat):
                 cells.setdefault(cell.name, replace(cell, competes=study.picks))
     return list(cells.values())
+
+
+def _for_tasks(layer: Layer, wanted: list[str]) -> Layer | None:
+    """A mix shrinks to the wanted tasks, unless too few are left to mix."""
+    if not wanted or "task" not in layer:
+        return layer
+    tasks = [task for task in names(layer["task"]) if task in wanted]
+    if len(tasks) < min(2, len(names(layer["task"]))):
+        return None
+    apart = names(layer.get("keep_out"))
+    keep_out = [task for task in wanted if apart and (task in apart or task not in built_in()["tasks"])]
+    return layer | {"task": tasks, "keep_out": keep_out}
+
+
+def _for_methods(layer: Layer, wanted: list[str], study: Study, request: Request) -> Layer | None:
+    if not wanted or ("method" not in layer and not study.each_task):
+        return layer
+    if "method" in layer:
+        return layer if layer["method"] in wanted else None
+    # Such a cell is the tuned language model's, whichever other cells are chosen too.
+    hybrid = [name for name in wanted if request.declared("methods")[name]["module"] in HYBRID]
+    return layer | {"method": hybrid[0]} if hybrid else None
 
 
 def folder_for(name: str, cells: list[Cell]) -> Path:
@@ -171,19 +99,6 @@ def folder_for(name: str, cells: list[Cell]) -> Path:
     first_seed = [cell.name for cell in cells if cell.settings.seed == cells[0].settings.seed]
     safe_name = re.sub(r"\W", "-", name)
     return Path("runs", f"study-{safe_name}-{digest(first_seed)[:10]}")
-
-
-def _points(grid: Layer, seeds: int) -> Iterator[Layer]:
-    choices = [value if isinstance(value, list) else [value] for value in grid.values()]
-    for count, values in enumerate(product(*choices), start=1):
-        if count * seeds > MOST_CELLS:
-            raise UserError(f"A grid may hold {MOST_CELLS:,} runs at most. Split the study.")
-        yield dict(zip(grid, values, strict=True))
-
-
-def _takes_causal_model(request: Request, point: Layer) -> bool:
-    module = request.declared("methods").get(str(point.get("method")), {}).get("module", LANGUAGE_MODEL)
-    return is_causal(module)
 
 
 def _written(value: Any) -> str:

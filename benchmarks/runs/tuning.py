@@ -12,7 +12,7 @@ from lit_modules.adapters.card import Card
 from lit_modules.adapters.factors import Factors
 from lit_modules.adapters.merge import reduced, stacked
 from lit_modules.adapters.tuned import TunedMerge
-from lit_modules.hardware import dtype_of, spare_memory
+from lit_modules.hardware import dtype_of, tune_memory
 
 
 class Tuning:
@@ -47,7 +47,7 @@ class Tuning:
 
     def fit(self) -> dict[str, Factors]:
         card, state, rank = self.card, resume_file(self.card), self.settings.merging.rank
-        spare_memory()
+        tune_memory()
         self.system.prepare(base_of(self.settings, card.base))
         cost = fit(self.system, self.data, state)
         state.unlink(missing_ok=True)

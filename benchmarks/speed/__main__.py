@@ -55,7 +55,7 @@ def main(work: str, **options: Any) -> None:
         _print(scale.HEADER, scale.scale_rows(**options))
     elif work == "photos":
         from benchmarks.config import Request, resolve
-        from benchmarks.console import quiet_libraries
+        from benchmarks.libraries import quiet_libraries
         from benchmarks.speed import photos
 
         count = options.pop("rows")

@@ -7,14 +7,14 @@ from benchmarks.runs.run import load_data
 from benchmarks.settings import RunSettings
 from datamodules.files.media import open_photo
 from lit_modules.features.summaries import BATCH, Summariser, summary_prompt
-from lit_modules.hardware import spare_memory
+from lit_modules.hardware import tune_memory
 from lit_modules.llm.backbone import Backbone
 
 HEADER = ["tool", "seconds a photo", "times ours", "same summaries"]
 
 
 def photo_race(settings: RunSettings, count: int) -> Iterator[list[str]]:
-    spare_memory()
+    tune_memory()
     photos, wording = load_data(settings).tasks[settings.task[0]].catalogue.photos, settings.summaries
     paths, summariser = list(photos.gather(range(min(count, len(photos.ids)))).values()), Summariser(settings)
     system, prompts = summariser.system, [summary_prompt(wording.question, path) for path in paths]

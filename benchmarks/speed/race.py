@@ -14,7 +14,8 @@ from statistics import mean, median
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, NamedTuple, TypeVar
 
-from benchmarks.console import note, quiet_libraries
+from benchmarks.console import note
+from benchmarks.libraries import quiet_libraries
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
 from benchmarks.speed import contenders

@@ -61,12 +61,13 @@ def scale_rows(folder: Path, share: float) -> Iterator[list[str]]:
         yield ["a smoke run", *run(smoke)]
         for task, data in (
             ("esci", "esci"),
+            ("descriptions", "esci"),
             ("amasum", "amasum"),
             ("rerank --method per-candidate --model random:llama", "amazon"),
         ):
             for turn in ("first", "second"):
                 yield [
-                    f"{data}: to the first training step, {turn} time",
+                    f"{task.split()[0]}: to the first training step, {turn} time",
                     *run(command(f"{TRAIN} {task}", data), until="checkpoints/*.resume"),
                 ]
         yield ["spotify: lightning data", *run(command("data --task bundles", "spotify"))]

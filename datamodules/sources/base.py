@@ -1,7 +1,7 @@
 """What a reader provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ class Source(ABC):
     def __init__(self, settings: TaskSettings) -> None:
         self.settings = settings
         self.counts: dict[str, int] = {}
-        """What was found or left out, to be reported."""
+        """What was found, missing or left out, to be reported."""
         if settings.data == "official":
             self.path = self.download()
         elif settings.data == "demo":
@@ -53,9 +53,9 @@ class Source(ABC):
         """Files so large that the rows chosen from them are worth caching."""
         return []
 
-    def statistics(self) -> dict[str, float]:
-        """The figures by which the task's paper describes its data."""
-        return {}
+    def statistics(self, tested: Sequence[str]) -> list[dict[str, Any]]:
+        """Rows of the figures by which the task's paper describes its data. `tested` has the test sample's groups."""
+        return []
 
     @abstractmethod
     def download(self) -> Path:

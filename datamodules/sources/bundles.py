@@ -1,7 +1,9 @@
 """Bundle completion: given some of a bundle's items, find another."""
 
+from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -43,8 +45,8 @@ class Bundles(Questions):
             incidence_of(list(train.values()), count),
             list(train),
             histories=False,
-            counts={"bundles left out": len(self._every) - len(self._bundles)},
         )
+        self.counts["bundles left out"] = len(self._every) - len(self._bundles)
         if self.path.is_dir():
             self._add_extras(folder, count)
         rows = [
@@ -98,12 +100,13 @@ class Bundles(Questions):
             return super().pool(training)
         return np.flatnonzero(self.catalogue.popularity) if training else self._held_out_items
 
-    def statistics(self) -> dict[str, float]:
+    def statistics(self, tested: Sequence[str]) -> list[dict[str, Any]]:
         items, pairs = len(self.catalogue.ids), sum(len(bundle.items) for bundle in self._every.values())
         lines = read_id_lines(self.catalogue.users_file, items) if self.catalogue.users_file else None
         users, clicks = (len(lines.owners), len(lines.items)) if lines else (0, 0)  # The paper counts repeats too.
-        return {
+        figures = {
             **{"#U": users, "#I": items, "#B": len(self._every), "#B-I": pairs, "#U-I": clicks},
             **{"#Avg.I/B": pairs / len(self._every), "#Avg.B/I": pairs / items},
             **{"#Avg.I/U": clicks / max(1, users), "#Avg.U/I": clicks / items},
         }
+        return [figures]

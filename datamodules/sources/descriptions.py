@@ -10,6 +10,7 @@ from datamodules.examples import Fields
 from datamodules.files.derived import derived_table
 from datamodules.hashing import digest
 from datamodules.sources.base import Row
+from datamodules.sources.cleaning import without_markup
 from datamodules.sources.shopping_queries import ShoppingQueries, fields_of
 from datamodules.splits import SPLITS
 
@@ -40,7 +41,8 @@ class Descriptions(ShoppingQueries):
 
     def index(self) -> pd.DataFrame:
         """Cached, since filtering the official catalogue means cleaning half a million descriptions."""
-        return derived_table([self.examples_path, self.products_path], self.settings.locale, self._filtered)
+        key = [self.settings.locale, bool(self.settings.prefer_support)]
+        return derived_table([self.examples_path, self.products_path], key, self._filtered)
 
     def _filtered(self) -> pd.DataFrame:
         judged = self.judgements()
@@ -48,9 +50,10 @@ class Descriptions(ShoppingQueries):
         split_of = {item: split for split in SPLITS for item in judged["product_id"][judged["split"] == split].tolist()}
         rows = []
         for item, product in self.products(set(split_of)):
-            if _passes_the_papers_filter(product) and (fields := fields_of(product))["description"]:
-                group = description_group(fields["description"])
-                rows.append((item, group, split_of[item], item, _support(fields)))
+            if _passes_the_papers_filter(product) and (text := without_markup(product["product_description"])):
+                # Support costs more than all the rest, so it is left out where nothing reads it.
+                support = _support(fields_of(product)) if self.settings.prefer_support else 0.0
+                rows.append((item, description_group(text), split_of[item], item, support))
         return pd.DataFrame(rows, columns=["id", "group", "split", "item", "support"])
 
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:

@@ -1,6 +1,8 @@
 """Reranking: given a user's purchases, find the next."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,8 @@ from datamodules.sources.questions import Questions
 
 HOME = "https://snap.stanford.edu/data/amazon/productGraph/categoryFiles"
 LONGEST_HISTORY = 100
+EARLIER = "/earlier"
+"""After a user's name, it names their training question."""
 
 
 class Histories(Questions):
@@ -53,13 +57,13 @@ class Histories(Questions):
             MediaFiles(ids, photos, self.items_file.parent, self.settings.photos),
             MediaFiles(ids, [None] * len(ids), self.folder),
             incidence_of([items[:-1] for items in histories.values()], len(ids)),
-            [f"{user}/earlier" for user in histories],
+            [user + EARLIER for user in histories],
             histories=True,
-            counts={"items left out for lack of a title": len(bought) - len(ids)},
         )
+        self.counts["items left out for lack of a title"] = len(bought) - len(ids)
         rows = [
             (user + suffix, user + suffix, split, user, items[-back])
-            for split, suffix, back in (("test", "", 1), ("train", "/earlier", 2))
+            for split, suffix, back in (("test", "", 1), ("train", EARLIER, 2))
             for user, items in histories.items()
             if len(items) > back
         ]
@@ -85,11 +89,15 @@ class Histories(Questions):
         known = items if split == "test" else items[:-1]
         return known[:-1][-LONGEST_HISTORY:], known
 
-    def statistics(self) -> dict[str, float]:
-        users, items, pairs = len(self._histories), len(self.catalogue.ids), sum(map(len, self._histories.values()))
-        return {
-            "#Users": users,
-            "#Items": items,
-            "#Interactions": pairs,
-            "Sparsity %": 100 - 100 * pairs / users / items,
-        }
+    def statistics(self, tested: Sequence[str]) -> list[dict[str, Any]]:
+        """Rec-GPT4V counts only the users that it tests."""
+        users = (group if group in self._histories else group.removesuffix(EARLIER) for group in tested)
+        sample = [self._histories[user] for user in users]
+        return [_figures("all users", list(self._histories.values())), _figures("tested users", sample)]
+
+
+def _figures(name: str, histories: list[np.ndarray]) -> dict[str, Any]:
+    bought = np.concatenate(histories)
+    items = len(np.unique(bought))
+    sparsity = 100 - 100 * len(bought) / len(histories) / items
+    return {"": name, "#Users": len(histories), "#Items": items, "#Interactions": len(bought), "Sparsity %": sparsity}

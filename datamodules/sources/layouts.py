@@ -16,14 +16,18 @@ REVIEWS = 4
 
 
 class _Products(Layout):
-    def rows(self, table: Table) -> Iterator[tuple[int, Cells]]:
+    def benchmark_rows(self, table: Table) -> list[tuple[int, Cells]]:
         """A table with several locales keeps those of the setting."""
-        locales = {text(cells.get("locale")).lower() for _, cells in table}
-        if len(locales) > 1 and self.settings.locale not in locales:
+        by_locale: dict[str, list[tuple[int, Cells]]] = {}
+        for number, cells in table:
+            rows = by_locale.setdefault(locale := text(cells.get("locale")).lower(), [])
+            if len(by_locale) == 1 or locale == self.settings.locale:
+                rows.append((number, cells))
+        if len(by_locale) > 1 and self.settings.locale not in by_locale:
             raise UserError(
-                f"{table.path} has the locales {', '.join(sorted(locales))}. Choose one with --set locale=..."
+                f"{table.path} has the locales {', '.join(sorted(by_locale))}. Choose one with --set locale=..."
             )
-        return (row for row in table if len(locales) == 1 or text(row[1].get("locale")).lower() == self.settings.locale)
+        return by_locale.get(self.settings.locale, rows)
 
     def fields_of(self, cells: Cells) -> Fields:
         fields = super().fields_of(cells)

@@ -49,6 +49,10 @@ class Layout:
         """A row per example."""
         return table
 
+    def benchmark_rows(self, table: Table) -> Iterable[tuple[int, Cells]]:
+        """Those to train and test on. `predict` answers all."""
+        return self.rows(table)
+
     def fields_of(self, cells: Cells) -> Fields:
         own = {name: cells.get(name, "") for name in self.fields}
         fields: Fields = {
@@ -100,7 +104,7 @@ class TableSource(Source):
         table, layout, left_out = self.layout.table(self.path), self.layout, Counter[str]()
         self._rows: dict[str, tuple[Fields, Any]] = {}
         index = []
-        for count, (number, cells) in enumerate(layout.rows(table), start=1):
+        for count, (number, cells) in enumerate(layout.benchmark_rows(table), start=1):
             fields = layout.fields_of(cells)
             if layout.kind == "text" and not text(cells["target"]):
                 left_out["rows left out for lack of a target"] += 1

@@ -131,7 +131,7 @@ class ItemSteps:
         paths = _usable(catalogue.photos.gather(pictured))
         if pictured and must_have_photos and not paths:
             raise no_photos(task, self.settings.method)
-        catalogue.counts["items shown by title alone for lack of a usable photo"] = len(pictured) - len(paths)
+        task.source.counts["items shown by title alone for lack of a usable photo"] = len(pictured) - len(paths)
         task.set_item_texts("photo", {item: str(path) for item, path in paths.items()})
 
         def asked(template: str, item: int) -> str:
@@ -155,10 +155,8 @@ class ItemSteps:
                 total += seconds
             task.set_item_texts(name, texts)
         if count := sum(map(len, questions.values())):
-            catalogue.counts |= {
-                "summaries written": self.summariser.written,
-                "summaries reused": count - self.summariser.written,
-            }
+            written, self.summariser.written = self.summariser.written, 0
+            task.source.counts |= {"summaries written": written, "summaries reused": count - written}
         return total
 
 

@@ -118,7 +118,7 @@ class ItemVectors(nn.Module):
         catalogue = task.catalogue
         for name in (name for name in NAMES if name in wanted and not (name == "bi" and catalogue.histories)):
             present = int(tables[name].any(1).sum()) if name in tables else 0
-            catalogue.counts[f"items masked for lack of a {NAMES[name]} vector"] = len(catalogue.ids) - present
+            task.source.counts[f"items masked for lack of a {NAMES[name]} vector"] = len(catalogue.ids) - present
 
     @classmethod
     def of(cls, task: Task, settings: SystemSettings, wanted: Sequence[str], rows: int | None = None) -> "ItemVectors":

@@ -52,6 +52,17 @@ def test_the_last_purchase_is_tested_and_training_never_sees_it(loaded, demo):
         assert sorted(row) == sorted(catalogue.rows(question.fields["context_ids"]))
 
 
+def test_statistics_count_all_users_and_the_tested_ones(loaded, cli, demo):
+    users = by_user(folder := demo("histories"))
+    tested = [users[question.id] for question in loaded("rerank", data=folder, limit=9).test]
+    output = cli("data", "--task", "rerank", "--profile", "smoke", "--data", folder, "--limit", 9)[1]
+    lines = [" ".join(line.replace(",", "").split()) for line in output.splitlines()]
+    for name, histories in (("all", list(users.values())), ("tested", tested)):
+        items, bought = len({item for own in histories for item in own}), sum(map(len, histories))
+        sparsity = 100 * (1 - bought / len(histories) / items)
+        assert f"{name} users {len(histories)} {items} {bought} {sparsity:.2f}" in lines
+
+
 def test_the_three_layouts_give_the_same_histories(loaded, demo):
     folder = demo("histories")
     meta, reviews = records(folder / META), records(folder / REVIEWS)

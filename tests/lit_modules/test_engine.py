@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 
 from lit_modules.engine.attention import TreeLayout
+from lit_modules.engine.cache import RowCache
 from lit_modules.engine.generate import generate
 from lit_modules.engine.grammar import Cursor, trie_of
 from lit_modules.engine.runner import Runner
@@ -150,6 +151,61 @@ def test_generation_equals_greedy_generate(name, settings, shared):
     writers = [Writer(prompt, 8 + 3 * number, ends) for number, prompt in enumerate([*rows, rows[0]])]
     list(generate(Runner(build(name), EngineSettings(**settings)), writers, [END]))
     assert [writer.tokens for writer in writers] == [greedy(plain, w.prompt, w.limit) for w in writers]
+
+
+@pytest.mark.parametrize("rows", [3, 192])
+def test_rows_that_grow_shrink_and_replace_each_other_equal_greedy_generate(rows):
+    plain, draw = build("llama"), random.Random(rows)
+    sizes = [(150, 5), (140, 9), (3, 110), (70, 40), (31, 2), (32, 70), (9, 33)]
+    writers = [Writer([5, *draw.choices(range(3, 40), k=length)], limit, lambda _: False) for length, limit in sizes]
+    list(generate(Runner(build("llama"), EngineSettings(rows=rows)), writers, [END]))
+    assert [writer.tokens for writer in writers] == [greedy(plain, w.prompt, w.limit, eos_token_id=-1) for w in writers]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_cache_keeps_each_row_and_never_shows_unwritten_memory(seed):
+    draw, states = random.Random(seed), list(torch.randn(4, 200, 2, 3))
+    cache, paths = RowCache(states, 5, 200), []
+    cache._memory.fill_(torch.nan)
+    for _ in range(40):
+        if len(paths) == 5 or (paths and draw.random() < 0.5):
+            cache.remove(row := draw.randrange(len(paths)))
+            paths[row] = paths[-1]
+            paths.pop()
+        else:
+            paths.append(np.array(draw.sample(range(200), draw.choice([1, 20, 32, 33, 160]))))
+            cache.admit(paths[-1:], states)
+        cache.fit(max(map(len, paths), default=0) + draw.randint(1, 40))
+        assert cache.states().isfinite().all()
+        assert cache.states()[0].is_contiguous()
+        for row, path in enumerate(paths):
+            assert torch.equal(cache.states()[:, row, :, : len(path)], torch.stack(states)[:, path].transpose(1, 2))
+
+
+def test_a_draft_goes_on_from_the_longest_match_and_holds_no_virtual_token():
+    def draft(prompt, tokens, boldness):
+        return Writer(prompt, 99, ends, tokens=tokens).draft(boldness)
+
+    assert draft([4, 5, 6, 7, 8, 9, 6, 3], [4, 5, 6], 1) == [7, 8, 9]
+    assert draft([4, 5, 6, 7, 8, 9, 6, 3], [6], 1) == [3]
+    assert draft([4, 5, 6], [6], 0.75) == draft([4, 5, 6], [7], 9) == []
+    assert draft([3], [8, 9, 8, 9], 2.5) == [8, 9, 8, 9, 8]
+    assert draft([4, 5, 6, -1, 7], [4, 5], 2) == [6]
+
+
+def test_generation_reads_from_the_device_once_a_pass_however_many_rows_there_are():
+    class Reads(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            self.count += function.__name__ in ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__")
+            return function(*arguments, **keywords or {})
+
+    runner, calls = Runner(build("llama"), EngineSettings()), []
+    runner.model.register_forward_hook(lambda *_: calls.append(1))
+    with Reads() as reads:
+        list(generate(runner, [Writer(prompt, 20, lambda _: False) for prompt in prompts(30)], [END]))
+    assert 10 < reads.count <= len(calls)
 
 
 def test_output_that_follows_an_option_needs_no_decoding_step():

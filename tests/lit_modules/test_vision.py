@@ -95,6 +95,13 @@ def test_the_strategies_share_a_history_and_each_photo_is_summarised_once(smoke)
     assert again["rows"]["rerank"]["counts"]["summaries written"] == written["vst"]
 
 
+def test_summaries_are_counted_for_each_task_of_a_run(smoke):
+    run = smoke("amazon_toys,amazon_beauty", model="random:llava", limit=1, summaries={"max_new_tokens": 3})
+    first, second = (rows["counts"] for rows in run["rows"].values())
+    assert first["summaries written"] == second["summaries reused"] > 0
+    assert first["summaries reused"] == second["summaries written"] == 0
+
+
 def test_a_seed_reshuffles_the_candidates_and_keeps_the_question(smoke):
     first, second = (answers(smoke("rerank", method="title-only", limit=1, seed=seed))[0] for seed in (0, 1))
     assert first["inputs"] == second["inputs"]

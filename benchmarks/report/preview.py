@@ -1,0 +1,34 @@
+"""What `lightning data` says of a task."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.report.terminal import grid, rows_line
+from benchmarks.settings import RunSettings
+from datamodules.files.tensors import read_vectors
+from datamodules.sources.choose import named_class
+from datamodules.splits import SPLITS
+from datamodules.task import Task
+
+
+def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
+    summary, rows = task.summary(), []
+    for split in SPLITS:
+        pool = task.pools[split]
+        counts = (len(pool), pool["group"].nunique(), summary[split]["used"])
+        labels = pool["label"].value_counts().items() if "label" in pool else ()
+        rows.append([split, *map(_written, counts), ", ".join(f"{label} {count:,}" for label, count in labels)])
+    yield f"{task.name} on {task.settings.data}"
+    yield grid(["split", "rows", "groups", "used", "labels"], rows)
+    yield rows_line(summary)
+    if figures := task.source.statistics(task.test.column("group")):
+        yield grid(list(figures[0]), (list(map(_written, row.values())) for row in figures))
+    for path in task.catalogue.tensors.values() if task.has_items else ():
+        yield f"{path.name}: {read_vectors(path, len(task.catalogue.ids)).shape[1]} wide"
+    example = (task.train if settings.trains else task.test).take([0])[0]
+    yield "\nA prompt and its answer, before any cut:\n"
+    yield f"{named_class(settings.module).preview(task, example)}\n"
+
+
+def _written(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"

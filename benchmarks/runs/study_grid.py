@@ -1,0 +1,98 @@
+"""A study as it is declared, and its grids as points: the settings of one cell each."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from benchmarks.config import LANGUAGE_MODEL, Request, is_causal, names
+from benchmarks.layers import Layer, built_in, validated
+from datamodules.errors import UserError, unknown
+from datamodules.settings import Section
+
+MOST_CELLS = 10_000
+
+
+class Study(Section):
+    about: str = ""
+    group: str | None = None
+    """A name under which several studies run together."""
+    each_task: list[str] = []
+    """The tasks that the grids are repeated for. The first takes any folder, and the others are the paper's."""
+    picks: bool = False
+    """Whether the cells compete on validation, after which the best two are tested."""
+    seeds: int = 1
+    settings: dict[str, Any] = {}
+    """For every cell."""
+    grids: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    """In each, a list is a setting's alternatives, and every combination is a cell."""
+
+
+def group_of(name: str) -> list[str]:
+    return [each for each, study in built_in()["studies"].items() if study.get("group") == name]
+
+
+def declared_study(name: str, request: Request) -> Study:
+    declared = request.declared("studies")
+    if name not in declared:
+        groups = filter(None, (study.get("group") for study in built_in()["studies"].values()))
+        raise unknown("study", name, [*declared, *groups])
+    return validated(Study, declared[name], f"studies.{name}.")
+
+
+def points_of(study: Study, request: Request, seeds: int) -> list[Layer]:
+    points, tasks = [point for grid in study.grids for point in _points(grid, seeds)], names(request.chosen("task"))
+    if study.picks:
+        points = [contender | point for contender in _contenders(request, seeds) for point in points]
+    points = _with_own_tasks(points, request, tasks)
+    if study.each_task:
+        points = [{"task": task, **point} for task in _tasks_of(study, request, tasks) for point in points]
+    return points
+
+
+def _contenders(request: Request, seeds: int) -> Iterator[Layer]:
+    """Each task and method that was asked for. A causal method comes with each model of the shortlist."""
+    models = request.chosen("model") or request.chosen("shortlist") or request.profile().get("shortlist")
+    choices = {"task": names(request.chosen("task")), "method": names(request.chosen("method")), "model": names(models)}
+    for point in _points({key: values for key, values in choices.items() if values}, seeds):
+        yield {key: value for key, value in point.items() if key != "model" or takes_causal_model(request, point)}
+
+
+def _answer_kinds(request: Request) -> dict[str, str | None]:
+    return {name: entry.get("format", {}).get("kind") for name, entry in request.declared("tasks").items()}
+
+
+def _tasks_of(study: Study, request: Request, wanted: list[str]) -> list[str]:
+    kinds = _answer_kinds(request)
+    if wanted:
+        return [task for task in wanted if kinds[task] == kinds.get(study.each_task[0])]
+    official = (request.chosen("data") or request.profile().get("data")) == "official"
+    return study.each_task[1:] if official and study.each_task[1:] else study.each_task[:1]
+
+
+def _with_own_tasks(points: list[Layer], request: Request, wanted: list[str]) -> list[Layer]:
+    """A user's task that no cell names joins each mix and pair, and follows the first task of its kind."""
+    kinds = _answer_kinds(request)
+    for task in (name for name in wanted if name not in built_in()["tasks"]):
+        cells = [(point, names(point.get("task"))) for point in points]
+        if any(task in tasks for _, tasks in cells):
+            continue
+        model = next((tasks for _, tasks in cells if len(tasks) == 1 and kinds.get(tasks[0]) == kinds[task]), None)
+        points = [point | {"task": [*tasks, task]} if len(tasks) > 2 else point for point, tasks in cells]
+        points += [point | {"task": task} for point, tasks in cells if tasks == model]
+        points += [point | {"task": [other, task]} for point, tasks in cells if len(tasks) == 2 for other in tasks]
+    return points
+
+
+def _points(grid: Layer, seeds: int) -> Iterator[Layer]:
+    choices = [value if isinstance(value, list) else [value] for value in grid.values()]
+    for count, values in enumerate(product(*choices), start=1):
+        if count * seeds > MOST_CELLS:
+            raise UserError(f"A grid may hold {MOST_CELLS:,} runs at most. Split the study.")
+        yield dict(zip(grid, values, strict=True))
+
+
+def takes_causal_model(request: Request, point: Layer) -> bool:
+    module = request.declared("methods").get(str(point.get("method")), {}).get("module", LANGUAGE_MODEL)
+    return is_causal(module)
