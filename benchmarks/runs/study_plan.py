@@ -35,12 +35,13 @@ class Cell:
         return f"{'+'.join(self.settings.task)}-{self.merge or self.settings.method}-{key}"
 
     def described(self, folder: Path) -> dict[str, Any]:
-        sizes = {str(self.settings.tasks[task].train_size) for task in self.settings.task}
+        sizes = [self.settings.tasks[task].train_size for task in self.settings.task]
+        size = min((own for own in sizes if own != "all"), default="all")  # A mix takes as many of each task.
         return {
             "system": self.label,
             "tasks": ",".join(self.settings.task),
             "model": self.settings.model,
-            "train size": "/".join(sorted(sizes)) if self.settings.trains and not self.merge else None,
+            "train size": size if self.settings.trains and not self.merge else None,
             "seed": self.settings.seed,
             "state": "done" if (folder / self.name / RESULTS).exists() else "to run",
         }

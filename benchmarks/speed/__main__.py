@@ -9,12 +9,14 @@ from benchmarks.cli import ARGUMENTS, reported
 from datamodules.errors import UserError
 
 RUN_FLAGS = ("--task", "--data", "--photos", "--profile", "--model", "--adapter", "--dtype", "--config", "--set")
+RACE_FLAGS = ("--rows", "--batch-sizes", "--repeats", "--only", "--once", "--breakdown", *RUN_FLAGS)
 OWN_FLAGS: dict[str, dict[str, Any]] = {
     "--rows": {"type": int, "default": 128, "help": "examples in the job"},
     "--batch-sizes": {"type": int, "nargs": "+", "default": [16, 32, 64], "help": "to try the peer at"},
-    "--repeats": {"type": int, "default": 3, "help": "rounds; after the first, only each peer's best setting runs"},
+    "--repeats": {"type": int, "default": 3, "help": "rounds; after the first, only each tool's best setting runs"},
     "--only": {"default": "", "metavar": "PATTERN", "help": "leave out contenders whose name does not match"},
     "--once": {"default": "", "metavar": "PATTERN", "help": "contenders that sit out after the first round"},
+    "--breakdown": {"action": "store_true", "help": "race nobody, and show where our time goes"},
     "--layers": {"type": int, "default": 32, "help": "fewer, for a small device"},
     "--batch-size": {"type": int, "default": 64, "help": "of plain generate"},
     "--share": {"type": float, "default": 1.0, "help": "of the official sizes"},
@@ -30,18 +32,30 @@ def _print(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def against_peer(
-    work: str, rows: int, batch_sizes: list[int], repeats: int, only: str, once: str, **flags: Any
+    work: str,
+    rows: int,
+    batch_sizes: list[int],
+    repeats: int,
+    only: str,
+    once: str,
+    breakdown: bool = False,
+    **flags: Any,
 ) -> None:
-    if not (find_spec("lm_eval") and find_spec("trl")):
+    if not (breakdown or (find_spec("lm_eval") and find_spec("trl"))):
         raise UserError("The peers are not installed. In the checkout, run: pip install '.[peers]'")
     from benchmarks.config import Request, resolve
-    from benchmarks.speed.race import HEADER, race
+    from benchmarks.speed import race
+    from benchmarks.speed.breakdown import HEADER
 
     if work == "train":
         flags |= {"method": "lora", "train_size": rows, "epochs": 1, "warmup": 0, "validation_size": 0, "limit": 1}
     else:
         flags |= {"limit": rows} | ({} if "adapter" in flags else {"method": "zero-shot"})
-    _print(HEADER, race(resolve(Request.of(**flags)), batch_sizes, repeats, only, once))
+    settings = resolve(Request.of(**flags))
+    if breakdown:
+        _print(HEADER, race.our_breakdown(settings))
+    else:
+        _print(race.HEADER, race.race(settings, batch_sizes, repeats, only, once))
 
 
 def main(work: str, **options: Any) -> None:
@@ -66,8 +80,8 @@ def main(work: str, **options: Any) -> None:
 
 
 WORKS = {
-    "evaluate": ("beside lm-eval", ("--rows", "--batch-sizes", "--repeats", "--only", "--once", *RUN_FLAGS)),
-    "train": ("beside TRL", ("--rows", "--batch-sizes", "--repeats", "--only", "--once", *RUN_FLAGS)),
+    "evaluate": ("beside lm-eval", RACE_FLAGS),
+    "train": ("beside TRL", RACE_FLAGS),
     "photos": ("summaries, beside a plain generate loop", ("--rows", *RUN_FLAGS)),
     "shape": ("Llama-2-7B's shape, beside plain transformers", ("--rows", "--layers", "--batch-size", "--repeats")),
     "scale": ("start-up, and files of the official sizes", ("folder", "--share")),

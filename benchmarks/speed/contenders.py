@@ -46,15 +46,19 @@ class Outcome:
     whole_seconds: float = 0.0
 
 
+def job_seconds(run: Results) -> float:
+    return run["results"][0]["cost"]["fit_seconds" if run.settings.trains else "predict_seconds"]
+
+
 def _outcome(run: Results, scratch: Path) -> Outcome:
     result, outputs = run["results"][0], dict[str, list[str]]()
-    cost = result["cost"]
+    seconds, peak = job_seconds(run), result["cost"]["peak_memory_mb"]
     if run.settings.trains:
         losses = [step["train/loss"] for step in read_card(scratch / result["checkpoint"]).history]
-        return Outcome(cost["fit_seconds"], cost["peak_memory_mb"], loss=mean(losses))
+        return Outcome(seconds, peak, loss=mean(losses))
     for sample in run.samples():
         outputs.setdefault(sample["decoding"], []).append(sample["output"])
-    return Outcome(cost["predict_seconds"], cost["peak_memory_mb"], outputs)
+    return Outcome(seconds, peak, outputs)
 
 
 class _CountedRun(Run):

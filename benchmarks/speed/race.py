@@ -19,6 +19,7 @@ from benchmarks.libraries import quiet_libraries
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
 from benchmarks.speed import contenders
+from benchmarks.speed.breakdown import breakdown
 from benchmarks.speed.ceiling import ceiling
 from benchmarks.speed.contenders import Job, Outcome
 from datamodules.errors import UserError
@@ -132,6 +133,12 @@ def race(settings: RunSettings, batch_sizes: Sequence[int], repeats: int, only: 
         for entry in [entry for entry in best if not (once and re.search(once, str(entry)))] * (repeats - 1):
             outcomes[entry].append(_attempt(entry, job, folder))
     return [_row(entry, outcomes[entry], outcomes[best[0]]) for entry in best]
+
+
+def our_breakdown(settings: RunSettings) -> list[list[str]]:
+    """Of the job that `race` would give."""
+    with TemporaryDirectory() as folder:
+        return _apart(breakdown, _apart(_job, settings, Path(folder)).settings)
 
 
 def _agreement(theirs: Outcome, ours: Outcome) -> str:

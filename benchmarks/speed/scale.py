@@ -57,8 +57,11 @@ def scale_rows(folder: Path, share: float) -> Iterator[list[str]]:
             ["-m", "benchmarks", "run", "benchmark", "--task", "esci", "--profile", "smoke"],
         )
         run(smoke)  # Builds the demo shop and the tiny model.
-        yield ["import lightning, transformers and peft", *run(["-c", "import lightning, transformers, peft"])]
-        yield ["a smoke run", *run(smoke)]
+        rounds = [(run(["-c", "import lightning, transformers, peft"]), run(smoke)) for _ in range(3)]
+        for name, own in zip(
+            ("import lightning, transformers and peft", "a smoke run"), zip(*rounds, strict=True), strict=True
+        ):
+            yield [f"{name}, the median of three", *sorted(own, key=lambda row: float(row[0]))[1]]
         for task, data in (
             ("esci", "esci"),
             ("descriptions", "esci"),

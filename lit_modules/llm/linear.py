@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-class _LowRank(torch.autograd.Function):
+class LowRank(torch.autograd.Function):
     """`x·Wᵀ + (dropped·Aᵀ)·Bᵀ`, with each sum done inside a matrix product.
 
     PEFT scales and adds in passes of their own, which take a fifth of a small model's training step.
@@ -46,7 +46,7 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
     rows = x.flatten(0, -2).to(base.weight.dtype)
     dropped = dropout(rows) if layer.training and isinstance(dropout, nn.Dropout) and dropout.p else None
     factors = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    return _LowRank.apply(rows, dropped, base, *factors, layer.scaling["default"]).unflatten(0, x.shape[:-1])
+    return LowRank.apply(rows, dropped, base, *factors, layer.scaling["default"]).unflatten(0, x.shape[:-1])
 
 
 def fuse_adapter(model: nn.Module) -> None:

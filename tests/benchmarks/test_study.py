@@ -142,3 +142,9 @@ def test_reported_figures_stand_only_beside_official_data():
     assert rows[-1] == ["Bundle-LLM", "0.4131", "1.0000"]
     ((_, header, rows),) = reported("amazon_beauty", "official", "rerank-main")
     assert dict(zip(header, rows[3], strict=True))["ndcg@5"] == "0.4536"
+
+
+def test_the_plan_of_a_mix_shows_the_size_that_each_task_gets():
+    sizes = {"esci": {"train_size": 30}, "amasum": {"train_size": "all"}, "queryner": {"train_size": 200}}
+    mixed = plan("merge-all", Request.of(task="esci,amasum,queryner", tasks=sizes), None)[-1]
+    assert (mixed.label, mixed.described(Path())["train size"]) == ("mixed lora", 30)

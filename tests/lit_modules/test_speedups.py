@@ -7,6 +7,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from benchmarks.config import Request, resolve
+from benchmarks.speed.breakdown import breakdown
 from benchmarks.speed.ceiling import Operations
 from benchmarks.speed.shape import LLAMA_2_7B, Race
 from lit_modules.engine.sizes import activation_bytes, fitted
@@ -71,6 +73,19 @@ def test_the_race_without_a_download_agrees_with_plain_transformers(device):
     config = LlamaConfig(**SMALL, initializer_range=0.2)
     rows = list(Race(config, torch.device(device), torch.float32, rows=8, batch_size=4).rows(repeats=1))
     assert [row[-1] for row in rows] == ["100%"] * 3
+
+
+@pytest.mark.parametrize(("method", "second"), [("zero-shot", "writing"), ("lora", "backward")])
+def test_the_breakdown_counts_each_pass_of_the_job_once(method, second):
+    settings = {"task": "amasum", "profile": "smoke", "device": "cpu", "floors": [], "validation_size": 0, "limit": 2}
+    original = torch.nn.Linear.__call__
+    rows = breakdown(resolve(Request.of(method=method, engine={"drafts": False, "pack_tokens": 9999}, **settings)))
+    # Two steps of one pack; or the shared prefix, one pack, and seven more tokens.
+    assert [row[:2] for row in rows[:2]] == [["reading prompts", "2"], [second, "2" if method == "lora" else "7"]]
+    shares = [int(cell[:-1]) for row in rows for cell in row[3:] if cell]
+    assert min(shares) >= 0
+    assert sum(shares) == pytest.approx(100, abs=4)
+    assert torch.nn.Linear.__call__ is original
 
 
 @pytest.mark.gpu
