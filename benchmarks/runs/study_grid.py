@@ -44,18 +44,19 @@ def declared_study(name: str, request: Request) -> Study:
 def points_of(study: Study, request: Request, seeds: int) -> list[Layer]:
     points, tasks = [point for grid in study.grids for point in _points(grid, seeds)], names(request.chosen("task"))
     if study.picks:
-        points = [contender | point for contender in _contenders(request, seeds) for point in points]
+        points = list(_contenders(points, request, seeds))
     points = _with_own_tasks(points, request, tasks)
     if study.each_task:
         points = [{"task": task, **point} for task in _tasks_of(study, request, tasks) for point in points]
     return points
 
 
-def _contenders(request: Request, seeds: int) -> Iterator[Layer]:
-    """Each task and method that was asked for. A causal method comes with each model of the shortlist."""
+def _contenders(points: list[Layer], request: Request, seeds: int) -> Iterator[Layer]:
+    """The points for each wanted task and method. A causal method comes with each model of the shortlist."""
     models = request.chosen("model") or request.chosen("shortlist") or request.profile().get("shortlist")
     choices = {"task": names(request.chosen("task")), "method": names(request.chosen("method")), "model": names(models)}
-    for point in _points({key: values for key, values in choices.items() if values}, seeds):
+    grid = {key: values for key, values in choices.items() if values}
+    for point in (chosen | own for chosen in _points(grid, seeds) for own in points):
         yield {key: value for key, value in point.items() if key != "model" or takes_causal_model(request, point)}
 
 

@@ -24,15 +24,15 @@ READING, WRITING, BACKWARD = "reading prompts", "writing", "backward"
 class _WatchedRun(Run):
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
+        self.device = device_of(settings)
         self.phase: str | None = None
         self.times = defaultdict[tuple[str, str], list[float]](list)
         self.patches = contextlib.ExitStack()
 
     def _timed(self, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        device = device_of(self.settings)
-        start, result = clock(device), function(*arguments)
+        start, result = clock(self.device), function(*arguments)
         if self.phase:
-            self.times[self.phase, part].append(clock(device) - start)
+            self.times[self.phase, part].append(clock(self.device) - start)
         return result
 
     def _watch(self, owner: Any, name: str, part: str) -> None:

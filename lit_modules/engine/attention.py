@@ -9,11 +9,10 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from lit_modules.engine.cache import RowCache
+from lit_modules.engine.sizes import aligned
 from lit_modules.engine.tree import Tree
 
 NAME = "aislebench"
-ALIGN = 16
-"""Lengths are rounded up to this, since each new matrix shape costs a kernel set-up."""
 
 
 class UnsupportedAttention(Exception):
@@ -41,10 +40,6 @@ def _attention(
 
 
 AttentionInterface.register(NAME, _attention)
-
-
-def aligned(length: int, step: int = ALIGN) -> int:
-    return -(-length // step) * step
 
 
 def _additive(visible: np.ndarray, groups: int, like: Tensor) -> Tensor:

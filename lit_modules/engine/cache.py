@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_modules.engine.sizes import aligned
+
 STEP = 32
 """Rows grow and shrink by so many tokens."""
 
@@ -24,7 +26,7 @@ class RowCache:
 
     @staticmethod
     def room(tokens: int) -> int:
-        return -(-tokens // STEP) * STEP
+        return aligned(tokens, STEP)
 
     def states(self) -> Tensor:
         """[layers * 2, rows, key heads, tokens, width]. Past a row's length it holds finite leftovers."""

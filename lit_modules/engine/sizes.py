@@ -1,12 +1,18 @@
-"""Pack and batch sizes for the memory that a GPU has left once the model is loaded."""
+"""Rounded lengths, and pack and batch sizes for the memory that a GPU has left once the model is loaded."""
 
 from typing import Any
 
 from lit_modules.settings import EngineSettings
 
+ALIGN = 16
+"""Lengths are rounded up to this, since each new matrix shape costs a kernel set-up."""
 LARGEST_PACK, MOST_ROWS = 8192, 512
 SHARE = 0.4
 """Of the free memory, for activations and again for the generation cache."""
+
+
+def aligned(length: int, step: int = ALIGN) -> int:
+    return -(-length // step) * step
 
 
 def _rounded_down(count: float) -> int:

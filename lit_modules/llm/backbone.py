@@ -39,7 +39,7 @@ class Backbone:
             from transformers import AutoModelForImageTextToText, AutoProcessor
 
             kind, self._processor = AutoModelForImageTextToText, pretrained.load(AutoProcessor)
-        if settings.load_in_8bit or settings.learns:  # Importing is part of loading, and no cost of training.
+        if settings.load_in_8bit:
             bitsandbytes()
         self.model, report = pretrained.load(
             kind,

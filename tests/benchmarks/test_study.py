@@ -148,3 +148,13 @@ def test_the_plan_of_a_mix_shows_the_size_that_each_task_gets():
     sizes = {"esci": {"train_size": 30}, "amasum": {"train_size": "all"}, "queryner": {"train_size": 200}}
     mixed = plan("merge-all", Request.of(task="esci,amasum,queryner", tasks=sizes), None)[-1]
     assert (mixed.label, mixed.described(Path())["train size"]) == ("mixed lora", 30)
+
+
+def test_the_shortlist_skips_an_encoder_that_the_grid_names():
+    study = {"picks": True, "grids": [{"method": ["lora", "bert"]}]}
+    cells = plan("mine", Request.of(task="esci", profile="smoke", studies={"mine": study}), None)
+    assert sorted((cell.settings.method, cell.settings.model) for cell in cells) == [
+        ("bert", "random:bert"),
+        ("lora", "random:gpt2"),
+        ("lora", "random:llama"),
+    ]
