@@ -9,7 +9,7 @@ defaults:
 kinds:
   label: {metrics: [micro_f1, macro_f1], floors: [majority, random]}
   tags: {metrics: [f1, precision, recall], floors: [frequent-tag]}
-  text: {metrics: [rouge1, rougeL], floors: [copy-input], max_new_tokens: 128}
+  text: {metrics: [rouge1, rougeL], floors: [copy-input, constant], max_new_tokens: 128}
 
 tasks:
   esci:
@@ -59,7 +59,7 @@ tasks:
       input: ["Review: {reviews}"]
       cue: "Verdict:"
     metrics: [rouge1, rougeL]
-    floors: [lead]
+    floors: [lead, constant]
     max_new_tokens: 96
 
   descriptions:
@@ -71,7 +71,7 @@ tasks:
       input: ["Title: {title}", "Brand: {brand}", "Color: {color}", "- {bullets}"]
       cue: "Description:"
     metrics: [rouge1, rougeL, invented_numbers]
-    floors: [copy-bullets]
+    floors: [copy-bullets, constant]
     max_new_tokens: 512
 
   bundles: &bundles
@@ -85,7 +85,8 @@ tasks:
         Choose the candidate that belongs in the same bundle. Answer with its letter.
       input: ["Bundle:", "{number}. {context}", "Candidates:", "{letter}. {candidates}"]
     metrics: [hit_rate]
-    floors: &item-floors [random, popularity, co-occurrence, tf-idf]
+    floors: &item-floors [random, popularity, co-occurrence, tf-idf, blind, blind-title]
+    negatives: popularity
     max_new_tokens: 4
     methods:
       per-candidate: &belongs
@@ -314,6 +315,7 @@ profiles:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     shortlist: [HuggingFaceTB/SmolLM2-135M-Instruct, HuggingFaceTB/SmolLM2-360M-Instruct]
     max_length: 2048
+    train_size: 1000
     validation_size: 64
     study_scale: 0.05
     tasks:
@@ -367,6 +369,7 @@ profiles:
     about: Llama-2-7B in 8 bits on the official data, with the paper's settings. Needs a GPU.
     model: meta-llama/Llama-2-7b-hf
     data: official
+    needs_gpu: true
     load_in_8bit: true
     dtype: bfloat16
     max_length: 1500
@@ -382,6 +385,7 @@ profiles:
       esci: {limit: 1000}
       descriptions: {limit: 10000}
       bundles: &paper-bundles
+        negatives: uniform
         max_length: 4096
         features: &paper-features
           image_encoder: Salesforce/blip2-opt-2.7b
@@ -429,6 +433,7 @@ profiles:
     model: Qwen/Qwen3-4B-Instruct-2507
     shortlist: [Qwen/Qwen3-4B-Instruct-2507, Qwen/Qwen3-1.7B, HuggingFaceTB/SmolLM3-3B]
     data: official
+    needs_gpu: true
     max_length: 2048
     limit: all
     validation_size: 1000

@@ -9,7 +9,7 @@ __all__ = ["UserError"]
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `lightning --help` needs nothing but argparse.
-    if name in ("run", "study", "compare", "merge", "score", "explain", "predict", "export", "publish"):
+    if name in ("run", "study", "compare", "merge", "score", "explain", "predict", "export", "publish", "data"):
         from benchmarks import commands
 
         return getattr(commands, name)

@@ -21,10 +21,17 @@ def brought_by(card: Card, task: str, asked: Layer) -> Layer:
     if "summaries" in loading:
         loading["summaries"] = {**loading["summaries"], "api": None}
     split = {"split": card.splits.get(task), "split_seed": card.split_seed}
+    # Without a record of its rows, only the split that it was trained with keeps them out of the test.
+    unrecorded = task in card.examples and task not in card.seen
+    fixed = (*FIXED_KEYS, "split_seed") if unrecorded else FIXED_KEYS
     brought = merged(
-        UNSET if prompt else {}, prompt, loading, {key: own for key, own in split.items() if own is not None}
+        {"data_version": 1, "max_left_out": 1, "split_seed": 0} if unrecorded else {},
+        UNSET if prompt else {},
+        prompt,
+        loading,
+        {key: own for key, own in split.items() if own is not None},
     )
-    theirs = flattened({key: brought[key] for key in FIXED_KEYS if key in brought})
+    theirs = flattened({key: brought[key] for key in fixed if key in brought})
     for key, value in flattened(asked).items():
         if theirs.get(key, value) != value:
             raise UserError(f"The adapter was trained with another '{key}' for {task}. Leave that setting out.")

@@ -28,7 +28,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--photos": {"metavar": "DIR", "help": "the items' photos, so that none is fetched"},
     "--id": {"required": True, "help": "a question's id in the run's samples.jsonl"},
     "--question": {"metavar": "TEXT", "help": "ask this instead of why the item fits"},
-    "--predictions": {"metavar": "FILE", "help": "score this table of `id` and `prediction`, and run no model"},
+    "--predictions": {"metavar": "FILE", "help": "score this table of ids or inputs and `prediction`"},
     "--devices": {"metavar": "N", "help": "GPUs, or CPU processes, on each node"},
     "--num-nodes": {"metavar": "N", "help": "run the same command on each; see docs/devices.md"},
     "--strategy": {"metavar": "S", "help": "ddp (the default) or fsdp"},
@@ -45,6 +45,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--set": {"action": "append", "metavar": "KEY=VALUE", "help": "any setting, such as lora.rank=8"},
     "--dry-run": {"action": "store_true", "help": "check everything and show the plan"},
     "--out": {"metavar": "DIR", "help": "the folder to write"},
+    "--force": {"action": "store_true", "help": "replace a file that this command did not write"},
     "--html": {"metavar": "FILE", "help": "also write a self-contained page"},
     "--seeds": {"type": int, "metavar": "N", "help": "repeat every run with this many seeds"},
     "--format": {"choices": ["table", "markdown", "csv", "latex"]},
@@ -61,31 +62,33 @@ RUN = (
     f"{DATA} --method --model --adapter --api --epochs --dtype --devices --num-nodes --strategy --wandb --dry-run --out"
 )
 COMMANDS = {
-    "run benchmark": ("run", "train and score one method", f"{RUN} --predictions --html"),
-    "run study": ("study", "run a grid of benchmarks and compare them", f"name {RUN} --seeds --html"),
+    "run benchmark": ("run", "train and score one method", f"{RUN} --predictions --html --force"),
+    "run study": ("study", "run a grid of benchmarks and compare them", f"name {RUN} --seeds --html --force"),
     "compare": (
         "compare",
         "one table of runs, with paired tests",
-        "runs --html --format --against --config --set",
+        "runs --html --format --against --config --set --force",
     ),
     "merge": (
         "merge",
         "merge LoRA adapters into one",
-        "adapters --method --out --weights --rank --density --task --data --profile --seed --dtype --config --set",
+        "adapters --method --out --weights --rank --density --task --data --profile --seed --dtype --config --set"
+        " --force",
     ),
     "score": ("score", "score a run's samples again, without a model", "folder --config --set"),
-    "predict": ("predict", "answer a table without targets with a run's system", "folder --input --out --task"),
-    "export": ("export", "write a run's model as a plain transformers model", "folder --out"),
+    "predict": ("predict", "answer a table without targets with a run's system", "folder --input --out --task --force"),
+    "export": ("export", "write a run's model as a plain transformers model", "folder --out --force"),
     "explain": ("explain", "ask a run's model why it chose an item", "folder --id --question"),
     "publish": ("publish", "send finished runs to Weights & Biases", "runs --wandb"),
     "tasks": ("tasks", "list tasks, methods, profiles and studies", "--config"),
-    "data": ("data", "fetch, check, count and preview a task's data", f"{DATA} --method"),
+    "data": ("data", "fetch, check, count and preview a task's data", f"{DATA} --method --out --force"),
 }
 OVERRIDES: dict[tuple[str, str], dict[str, Any]] = {
     ("merge", "--method"): {"help": "mean (the default), factor-mean, ties, dare, svd or tuned"},
     ("merge", "--task"): {"help": "for tuned: the tasks to fit on (default: the adapters')"},
     ("predict", "--out"): {"required": True, "metavar": "FILE", "help": "a .csv, .tsv or .jsonl file to write"},
     ("predict", "--task"): {"metavar": "T", "help": "which of the run's tasks, if it has several"},
+    ("data", "--out"): {"help": "write the splits there as CSV, with their ids"},
     ("export", "--out"): {"required": True},
     ("publish", "--wandb"): {"required": True},
 }

@@ -1,17 +1,16 @@
 """What the command line and Python can do. Each function imports only what it needs, to start quickly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchmarks.config import Request, resolve, scoped
 from benchmarks.console import note, show
-from benchmarks.layers import merged, validated
+from benchmarks.layers import Layer, merged, validated
 from benchmarks.libraries import quiet_libraries
 from benchmarks.report.terminal import grid, run_report
 from benchmarks.settings import Prices
 from datamodules.errors import UserError, unknown
-from datamodules.settings import TaskSettings
 
 if TYPE_CHECKING:
     from benchmarks.runs.folder import Results
@@ -31,21 +30,40 @@ def _results(run: Any) -> "Results":
     return Results(getattr(run, "folder", run))
 
 
+def _check_page(html: Place | None, force: bool) -> None:
+    """Is called before any work, so that a refusal costs none."""
+    if html:
+        from benchmarks.report.page import check_page
+
+        check_page(Path(html), force)
+
+
+def _metric_changes(request: Request, *keys: str) -> "Callable[[Results, str], Layer]":
+    def changes(run: "Results", task: str) -> Layer:
+        asked = merged(*(scope for layer in request.layers for scope in scoped(layer, task, run.settings.method)))
+        return {key: asked[key] for key in keys if key in asked}
+
+    return changes
+
+
 def run(
-    out: Place | None = None, dry_run: bool = False, html: Place | None = None, **settings: Any
+    out: Place | None = None, dry_run: bool = False, html: Place | None = None, force: bool = False, **settings: Any
 ) -> "Results | None":
     """Train and score one method. Returns the content of `results.json`, or None for a dry run.
 
     On several nodes, or under torchrun or srun, only the first gets it.
     """
     resolved = resolve(Request.of(**settings))
+    _check_page(html, force)
     with quiet_libraries():
         from benchmarks.runs.run import Run
         from benchmarks.runs.start import run_here
 
         if dry_run:
-            show(*Run(resolved, out).plan())
+            show(*Run(resolved, out, check=not force).plan())
             return None
+        if force:
+            Run(resolved, out, check=False).folder.make_room()
         if not (results := run_here(resolved, out)):
             return None
     show(*run_report(results, resolved.prices))
@@ -62,6 +80,7 @@ def study(
     out: Place | None = None,
     dry_run: bool = False,
     html: Place | None = None,
+    force: bool = False,
     **settings: Any,
 ) -> "dict[str, Comparison]":
     """Run a study, or a paper's group of them. Returns each study's comparison by name."""
@@ -72,6 +91,7 @@ def study(
     group = group_of(name)
     if group and html:
         raise UserError(f"`{name}` writes a page into each study's folder. Leave --html out.")
+    _check_page(html, force)
     plans = {each: plan(each, request, seeds) for each in group or [name]}
     plans = {each: cells for each, cells in plans.items() if cells}
     if not plans:
@@ -86,14 +106,15 @@ def study(
                 grid(list(rows[0]), (list(row.values()) for row in rows)),
             )
             continue
+        _check_page(folder / "report.html", force)
         with quiet_libraries():
             from benchmarks.runs.study import run_cells, winners
 
-            entries = run_cells(each, cells, folder)
+            entries = run_cells(each, cells, folder, force)
         failed = [cell for cell in entries if cell["error"]]
         failures += [f"{each}, {cell['label']} on {','.join(cell['tasks'])}: {cell['error']}" for cell in failed]
         if len(failed) < len(cells):
-            comparisons[each] = compare([folder], against="first", html=folder / "report.html")
+            comparisons[each] = compare([folder], against="first", html=folder / "report.html", force=force)
             _share(comparisons[each], folder, html, cells[0].settings.wandb)
             show(*winners(entries, folder))
     if failures:
@@ -106,17 +127,20 @@ def compare(
     html: Place | None = None,
     format: str = "table",
     against: str = "all",
+    force: bool = False,
     **settings: Any,
 ) -> "Comparison":
-    """One table of runs or studies, with paired tests. `settings` may give `prices`."""
+    """One table of runs or studies, with paired tests. `settings` may give `prices` and `metrics`."""
     from benchmarks.report import tables
     from benchmarks.scoring.compare import compare_runs
 
     if format not in (formats := ["table", *tables.FORMATS]):
         raise unknown("format", format, formats)
-    given = Request.of(**settings).chosen("prices")
+    request = Request.of(**settings).only("compare", "metrics", "prices")
+    _check_page(html, force)
+    given = request.chosen("prices")
     prices = validated(Prices, given, "prices.") if given else None
-    comparison = compare_runs(_several(runs), against)
+    comparison = compare_runs(_several(runs), against, _metric_changes(request, "metrics"))
     if format == "table":
         show(*tables.for_terminal(comparison, prices))
     else:
@@ -165,6 +189,7 @@ def merge(
     weights: str | Sequence[float] | None = None,
     rank: int | None = None,
     density: float | None = None,
+    force: bool = False,
     **settings: Any,
 ) -> Path:
     """Merge LoRA adapters into one. Returns its folder."""
@@ -178,22 +203,19 @@ def merge(
     with quiet_libraries():
         from benchmarks.runs.merging import merge_adapters
 
-        folder = merge_adapters(_several(adapters), method, out, request)
+        folder = merge_adapters(_several(adapters), method, out, request, force)
     show(f"Merged adapter: {folder}")
     return folder
 
 
 def score(folder: Any, **settings: Any) -> "Results":
     """Score a run's samples again, with any other `metrics` or `extra_metrics`. The run is left as it is."""
-    from benchmarks.scoring.tally import key_of, tally
+    from benchmarks.scoring.systems import tallied
+    from benchmarks.scoring.tally import key_of
 
-    results, request = _results(folder), Request.of(**settings)
-    tasks = {}  # Extra metrics are code, so those that a run's folder names are not run unless asked for again.
-    for name, task in results.settings.tasks.items():
-        asked = merged(*(scope for layer in request.layers for scope in scoped(layer, name, results.settings.method)))
-        changes = {key: asked[key] for key in ("metrics", "extra_metrics") if key in asked}
-        tasks[name] = validated(TaskSettings, task.model_dump() | {"extra_metrics": []} | changes)
-    tallies = tally(results.samples(), tasks)
+    results = _results(folder)
+    request = Request.of(**settings).only("score", "metrics", "extra_metrics", "prices")
+    tallies = tallied(results, _metric_changes(request, "metrics", "extra_metrics"))
     for result in results["results"]:
         scores = tallies[key_of(result)].scores()
         result |= scores | {"metrics": result["metrics"] | scores["metrics"]}
@@ -214,38 +236,48 @@ def explain(folder: Any, id: str, question: str | None = None) -> dict[str, Any]
     return told
 
 
-def predict(folder: Any, input: Place, out: Place, task: str | None = None) -> Path:
+def predict(folder: Any, input: Place, out: Place, task: str | None = None, force: bool = False) -> Path:
     """Answer each row of a table with a run's system. Returns the file that was written."""
     results = _results(folder)
     with quiet_libraries():
         from benchmarks.runs.deploy import predict_file
 
-        count = predict_file(results, Path(input), Path(out), task)
-    show(f"Wrote {count:,} predictions to {out}")
+        predicted = predict_file(results, Path(input), Path(out), task, force)
+    answered = predicted.rows - predicted.unanswered.total()
+    show(f"Wrote {predicted.rows:,} rows to {out}, with {answered:,} answers in the column '{predicted.column}'.")
+    show(*(f"Left empty: {rows:,} {reason}." for reason, rows in predicted.unanswered.items()))
     return Path(out)
 
 
-def export(folder: Any, out: Place) -> Path:
+def export(folder: Any, out: Place, force: bool = False) -> Path:
     """Write a run's model as a plain transformers model. Returns its folder."""
     results = _results(folder)
     with quiet_libraries():
         from benchmarks.runs.export import export_model
 
-        export_model(results, Path(out).resolve())
+        export_model(results, Path(out).resolve(), force)
     show(f"Exported to {out}")
     return Path(out)
 
 
-def data(**settings: Any) -> None:
-    """Fetch and check a task's data, count its rows and show a prompt."""
-    resolved = resolve(Request.of(**settings))
+def data(out: Place | None = None, force: bool = False, **settings: Any) -> None:
+    """Fetch and check a task's data, count its rows and show a prompt. With `out`, write its splits there."""
+    request = Request.of(**settings)
+    resolved = resolve(request)
     with quiet_libraries():
         from benchmarks.report.preview import data_report
         from benchmarks.runs.run import load_data
+        from datamodules.split_files import write_splits
 
-        module = load_data(resolved)
-    for task in module.tasks.values():
-        show(*data_report(task, resolved))
+        module = load_data(resolved, must_train=False)
+        for name, task in module.tasks.items():
+            show(*data_report(task, resolved))
+            if out:
+                # A profile's sizes are for its own small models, so only the user's cut the files.
+                sizes = {"train": "train_size", "validation": "validation_size", "test": "limit"}
+                samples = {split: getattr(task, split) for split, key in sizes.items() if key in request.flags}
+                written = write_splits(task, samples, Path(out, name if len(module.tasks) > 1 else ""), force)
+                show(*(f"Wrote {rows:,} rows to {path}" for path, rows in written.items()))
 
 
 def tasks(**settings: Any) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.brought import brought_by
-from benchmarks.layers import Layer, assignment, built_in, flattened, merged, nested, read_yaml, validated
+from benchmarks.layers import Layer, assignment, built_in, flattened, merged, nested, validated
+from benchmarks.migrate import read_config
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
 from datamodules.settings import FormatSettings, TaskSettings
@@ -16,6 +17,7 @@ from lit_modules.settings import Endpoint
 
 SECTIONS = ("tasks", "methods", "profiles", "studies")
 KEYS = {*RunSettings.model_fields, *TaskSettings.model_fields, *SECTIONS, "about"}
+TABLE_KEYS = {"columns", "catalogue", "date_format", "encoding"}
 LANGUAGE_MODEL = "lit_modules.llm.module:LanguageModel"
 FLOORS_ONLY = "lit_modules.baselines.floors:Floor"
 
@@ -50,7 +52,7 @@ class Request:
             if value is not None
         }
         data = given.pop("data", [])
-        request = cls(read_yaml(Path(config)) if config else {}, {}, merged(nested(given), *more))
+        request = cls(read_config(Path(config)) if config else {}, {}, merged(nested(given), *more))
         request = replace(request, flags=merged(*map(request._data_layer, _listed(data)), request.flags))
         request.check()
         return request
@@ -79,6 +81,13 @@ class Request:
 
     def profile(self) -> Layer:
         return self.declared("profiles")[self.profile_name]
+
+    def only(self, command: str, *keys: str) -> "Request":
+        """Refuses a flag that the command would not act on."""
+        for key in flattened(self.flags):
+            if not set(key.split(".")) & set(keys):
+                raise UserError(f"`{command}` cannot change '{key}'. It takes only {', '.join(keys)}. Leave it out.")
+        return self
 
     def check(self) -> None:
         """A misspelt name is an error even where this run would not have read it."""
@@ -175,7 +184,12 @@ def _task_settings(own: Layer) -> TaskSettings:
     paths = {key: _absolute(own[key]) for key in ("photos", "catalogue") if own.get(key)}
     if own.get("data", "demo") not in ("demo", "official"):
         paths["data"] = _absolute(own["data"])
-    return _with_labels(validated(TaskSettings, merged(built_in()["kinds"].get(str(kind), {}), own, paths)))
+    settings = _with_labels(validated(TaskSettings, merged(built_in()["kinds"].get(str(kind), {}), own, paths)))
+    if "split" in own or not Path(settings.data).is_file():
+        return settings
+    from datamodules.sources.choose import default_split
+
+    return settings.model_copy(update={"split": default_split(settings)})
 
 
 def _with_labels(settings: TaskSettings) -> TaskSettings:
@@ -237,6 +251,9 @@ def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunS
             raise UserError(
                 f"'{settings.method}' is for {settings.only_for} tasks, and {task} is not one. Choose another method."
             )
+    for key in request.flags.keys() & TABLE_KEYS:
+        if not any(Path(task.data).is_file() for task in settings.tasks.values()):
+            raise UserError(f"'{key}' is for a table, and this run reads none. Leave it out, or pass one to --data.")
     if settings.predictions:
         if settings.learns or settings.module == LANGUAGE_MODEL or card:
             raise UserError("--predictions scores a file and runs no model. Leave --method and --adapter out.")

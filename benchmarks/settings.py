@@ -22,6 +22,7 @@ OPERATIONAL_KEYS = {
     "devices",
     "num_nodes",
     "strategy",
+    "needs_gpu",
 }
 """These change no sample, so they may differ when a run is resumed."""
 
@@ -44,12 +45,19 @@ class RunSettings(SystemSettings):
     study_scale: PositiveFloat = 1.0
     shortlist: list[str] = []
     """The models of the study `shortlist`, unless --model names them."""
+    needs_gpu: bool = False
+    """Whether a local model is too large to fall back to the CPU unless `device` says so."""
     prices: Prices = Prices()
     wandb: str | None = None
 
     def identity(self) -> dict[str, Any]:
         """The settings that make this run what it is."""
         identity = self.hashed(exclude=OPERATIONAL_KEYS)
+        for task in identity["tasks"].values():
+            del task["max_left_out"]
+            # The demo shop reads alike under all rules, so its runs keep their names.
+            if task["data_version"] == 1 or task["data"] == "demo":
+                del task["data_version"]
         if self.api:
             identity["api"] = self.endpoint.model_dump(include={"url", "params"})
         return identity

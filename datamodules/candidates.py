@@ -9,21 +9,29 @@ import numpy as np
 
 from datamodules.catalogue import Catalogue, title_key
 from datamodules.errors import UserError
+from datamodules.settings import TaskSettings
 
 NEAREST = 2
-"""Matched and hard negatives are drawn from this many times as many of the nearest items."""
+"""Hard negatives are drawn from this many times as many of the nearest items."""
 
 
 class Candidates:
-    def __init__(self, catalogue: Catalogue, pool: np.ndarray, negatives: str, file: Path) -> None:
+    def __init__(
+        self, catalogue: Catalogue, pool: np.ndarray, settings: TaskSettings, file: Path, training: bool
+    ) -> None:
         """Negatives come from the items `pool`. `file` lists the items."""
-        self.catalogue, self.pool, self.negatives, self.file = catalogue, pool, negatives, file
+        self.catalogue = catalogue
+        self.pool = pool
+        self.file = file
+        self.training = training
         self._key = cache(lambda item: title_key(catalogue.titles[item]))
+        matched = (self._by_rank, 1) if settings.data_version > 1 else (self._by_count, NEAREST)
+        orders = {"uniform": (self._uniform, 1), "popularity": matched, "hard": (self._by_title, NEAREST)}
+        self._order, self._surplus = orders[settings.negatives]
 
     def draw(self, target: int, owned: np.ndarray, count: int, random: np.random.Generator) -> list[int]:
-        order = {"uniform": self._uniform, "popularity": self._by_popularity, "hard": self._by_title}[self.negatives]
-        wanted = (count - 1) * (1 if self.negatives == "uniform" else NEAREST)
-        found = list(islice(self._eligible(order(target, wanted, random), target, set(owned.tolist())), wanted))
+        wanted = (count - 1) * self._surplus
+        found = list(islice(self._eligible(self._order(target, wanted, random), target, set(owned.tolist())), wanted))
         if len(found) < count - 1:
             raise UserError(
                 f"{self.file} has too few items for {count} candidates: for item {self.catalogue.ids[target]}, only "
@@ -48,7 +56,30 @@ class Candidates:
         yield from self.pool[head[np.argsort(distances[head])]].tolist()
         yield from self.pool[np.argsort(distances)].tolist()
 
-    def _by_popularity(self, target: int, wanted: int, random: np.random.Generator) -> Iterator[int]:
+    @cached_property
+    def _ranked(self) -> tuple[np.ndarray, np.ndarray]:
+        """The pool and its training counts, in rising order."""
+        pool = self.pool[np.argsort(self.catalogue.popularity[self.pool], kind="stable")]
+        return pool, self.catalogue.popularity[pool]
+
+    def _by_rank(self, target: int, wanted: int, random: np.random.Generator) -> Iterator[int]:
+        """Takes neighbours in popularity. The target stands anywhere among them, or it would be their median."""
+        pool, counts = self._ranked
+        # A test target's count does not include its own basket, so a training target's must not.
+        count = max(0, self.catalogue.popularity[target] - self.training)
+        rank = random.uniform(counts.searchsorted(count), counts.searchsorted(count, "right"))
+        centre = int(rank + random.uniform(-wanted / 2, wanted / 2))
+        for start in range(0, 2 * (len(pool) + wanted), 4 * wanted):
+            steps = np.arange(start, start + 4 * wanted)
+            places = centre + np.where(steps % 2, -(steps + 1) // 2, steps // 2)
+            nearest = counts[places[(places >= 0) & (places < len(pool))]]
+            # Any item of the same count serves for a place.
+            yield from pool[
+                random.integers(counts.searchsorted(nearest), counts.searchsorted(nearest, "right"))
+            ].tolist()
+        yield from random.permutation(pool).tolist()
+
+    def _by_count(self, target: int, wanted: int, random: np.random.Generator) -> Iterator[int]:
         gaps = np.abs(self._log_popularity[self.pool] - self._log_popularity[target])
         return self._nearest(gaps + 1e-9 * random.random(len(gaps)), wanted)
 

@@ -48,8 +48,11 @@ class ShopDataModule(LightningDataModule):
         split_seed: int = 0,
         keep_out: Mapping[str, TaskSettings] | None = None,
         learn_from: str = "train",
+        must_train: bool = True,
     ) -> None:
+        """Unless it `must_train`, data with too few training rows is loaded all the same."""
         super().__init__()
+        self.must_train = must_train
         self.settings, self.keep_out = settings, keep_out or {}
         self.learns, self.learn_from = learns, learn_from
         self.batch_size, self.seed, self.split_seed = batch_size, seed, split_seed
@@ -72,8 +75,9 @@ class ShopDataModule(LightningDataModule):
                     task.keep_out(other)
         self._scratch = TemporaryDirectory(prefix="aislebench-", ignore_cleanup_errors=True)
         share = min(self._wanted(task) for task in tasks.values())
-        for number, task in enumerate(tasks.values()):
-            pool, scratch = task.pools[self.learn_from], Path(self._scratch.name, f"{number}.arrow")
+        scratch = Path(self._scratch.name)
+        for task in tasks.values():
+            pool = task.pools[self.learn_from]
             if self.learn_from == WHOLE:
                 task.learn_from = WHOLE
             if self.learns:
@@ -87,7 +91,7 @@ class ShopDataModule(LightningDataModule):
         available = len(task.pools.get(self.learn_from, ()))
         size = "all" if self.learn_from == WHOLE else task.settings.train_size
         needed = 1 if self.learns else task.settings.shots
-        if available < needed:
+        if available < needed and self.must_train:
             raise UserError(
                 f"{task.source.path} has {available} {self.learn_from} rows for {task.name}, "
                 f"and this method needs at least {needed}. Add some, or use --method zero-shot."

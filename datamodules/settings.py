@@ -45,6 +45,12 @@ class PromptSettings(Section):
     candidate: str = "{title}{token}"
     hashed_when_set = ("item", "candidate")
 
+    @property
+    def fields(self) -> list[str]:
+        """The fields that the input's lines name."""
+        lines = [sorted(name for _, name, _, _ in Formatter().parse(line) if name is not None) for line in self.input]
+        return list(dict.fromkeys(name for names in lines for name in names))
+
     @field_validator("input", "item", "candidate")
     @classmethod
     def _braces_are_paired(cls, lines: str | list[str]) -> str | list[str]:
@@ -95,7 +101,7 @@ class TaskSettings(Section):
     photos: str | None = None
     candidates: Annotated[int, Field(ge=2, le=10_000)] = 10
     negatives: Literal["uniform", "popularity", "hard"] = "uniform"
-    split: Literal["published", "random", "cold"] = "published"
+    split: Literal["published", "random", "cold", "time"] = "published"
     seed_items: PositiveInt = 5
     history: PositiveInt | None = None
     """How many of the latest purchases a prompt shows."""
@@ -106,10 +112,30 @@ class TaskSettings(Section):
     catalogue: str | None = None
     """For a table of orders: the table of products."""
     date_format: str | None = None
+    encoding: str | None = None
+    """For a table that is not in Unicode."""
+    max_left_out: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The share of a table's rows that may be left out before the run stops."""
+    data_version: Literal[1, 2] = 2
+    """The rules by which data is read and split. Runs and checkpoints that were stored under 1 keep it."""
     hashed_when_set = (
         *("field_tokens", "dataset", "photos", "candidates", "negatives", "split", "seed_items", "history"),
-        *("test_on", "columns", "catalogue", "date_format"),
+        *("test_on", "columns", "catalogue", "date_format", "encoding"),
     )
+
+    @property
+    def ranks_queries(self) -> bool:
+        """Whether a metric puts each query's products in order, so that a sample must hold whole queries."""
+        return self.format.kind == "label" and "ndcg@10" in self.metrics and self.data_version > 1
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError("it must name an encoding, such as cp1252 or shift_jis") from None
+        return name
 
     @field_validator("locale")
     @classmethod

@@ -1,13 +1,14 @@
 """Examples without targets, from a user's table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from datamodules.catalogue import Catalogue, title_key
-from datamodules.errors import UserError
 from datamodules.examples import Example, Fields
+from datamodules.files.tables import Cell, Cells, Table
 from datamodules.sources.choose import table_layout
 from datamodules.sources.columns import listed, open_table, text
 from datamodules.sources.questions import item_fields
@@ -16,49 +17,64 @@ from datamodules.task import Task
 BETWEEN_IDS = r"[,;|\n]"
 
 
-def unlabelled(task: Task, path: Path) -> Iterator[Example]:
-    """A row without an id gets its place among the rows."""
-    for count, (id_, fields) in enumerate(
-        _item_rows(task, path) if task.has_items else _text_rows(task, path), start=1
-    ):
-        yield Example(task.name, id_ or str(count), "", fields, [], None)
+class InputRow(NamedTuple):
+    numbers: list[int]
+    """The numbers of the file's rows that make up this example."""
+    example: Example | None
+    fault: str | None = None
+    """Why there is no example."""
 
 
-def _text_rows(task: Task, path: Path) -> Iterator[tuple[str, Fields]]:
-    layout = table_layout(task.settings)
-    table = layout.table(path, with_target=False)
-    for number, cells in layout.rows(table):
-        fields = layout.fields_of(cells)
-        if not any(fields.values()):
-            raise table.error(number, "there is no text to answer about. Fill or remove the row.")
-        yield text(cells.get("id")), fields
-
-
-def _item_rows(task: Task, path: Path) -> Iterator[tuple[str, Fields]]:
-    catalogue = task.catalogue
-    table = open_table(
-        path,
-        {},
-        ["items"],
-        ["id", "candidates"],
-        {"items": ["seeds", "history", "context_ids"], "candidates": ["candidate_ids"]},
-    )
+def input_table(task: Task, path: Path, required: Sequence[str], more: dict[str, Sequence[str]] | None = None) -> Table:
+    """Opens a table that may have the task's inputs."""
+    if not task.has_items:
+        table = table_layout(task.settings).table(path, required, more)
+        # A file of ours has our names for the columns, whatever the headers of the run's own table were.
+        for name, headers in table.spellings.items():
+            table.spellings[name] = list(dict.fromkeys([*headers, name]))
+        return table
+    spellings = {"items": ["seeds", "history", "context_ids"], "candidates": ["candidate_ids"], **(more or {})}
+    table = open_table(path, task.settings, required, ["id", "items", "candidates"], spellings, columns={})
     table.spellings["candidates"].reverse()  # Our own output has both columns, and its `candidates` are titles.
+    return table
 
-    def items(cell: str | list[str] | None) -> list[int]:
-        ids = [own for id_ in listed(cell, BETWEEN_IDS) for own in ([id_] if id_ in catalogue.numbers else id_.split())]
-        return catalogue.rows(dict.fromkeys(ids))
 
+def item_ids(catalogue: Catalogue, cell: Cell | None) -> list[str]:
+    parts = listed(cell, BETWEEN_IDS)
+    return list(dict.fromkeys(id_ for part in parts for id_ in ([part] if part in catalogue.numbers else part.split())))
+
+
+def unlabelled(task: Task, table: Table) -> Iterator[InputRow]:
+    """A row without an id gets its place among the rows."""
+    rows = _item_rows(task, table) if task.has_items else _text_rows(task, table)
+    for place, (numbers, cells, fields) in enumerate(rows, start=1):
+        if isinstance(fields, str):
+            yield InputRow(numbers, None, fields)
+        else:
+            yield InputRow(numbers, Example(task.name, text(cells.get("id")) or str(place), "", fields, [], None))
+
+
+def _text_rows(task: Task, table: Table) -> Iterator[tuple[list[int], Cells, Fields | str]]:
+    layout = table_layout(task.settings)
+    for numbers, cells in layout.rows(table):
+        fields = layout.fields_of(cells)
+        yield numbers, cells, fields if layout.has_input(fields) else "without text to answer about"
+
+
+def _item_rows(task: Task, table: Table) -> Iterator[tuple[list[int], Cells, Fields | str]]:
+    catalogue = task.catalogue
     for number, cells in table:
-        try:
-            given, offered = items(cells["items"]), items(cells.get("candidates"))
-        except UserError as error:
-            raise table.error(number, str(error)) from None
+        given = item_ids(catalogue, cells["items"])
+        offered = item_ids(catalogue, cells.get("candidates"))
         if not given:
-            raise table.error(number, "`items` is empty. Give the ids of at least one item.")
-        offered = offered or _shortlist(catalogue, given, task.settings.candidates)
-        shown = given if catalogue.histories else given[: task.settings.seed_items]
-        yield text(cells.get("id")), item_fields(catalogue, shown, offered)
+            yield [number], cells, "without items"
+        elif not catalogue.numbers.keys() >= {*given, *offered}:
+            yield [number], cells, "with an item that the catalogue lacks"
+        else:
+            context = catalogue.rows(given)
+            candidates = catalogue.rows(offered) or _shortlist(catalogue, context, task.settings.candidates)
+            shown = context if catalogue.histories else context[: task.settings.seed_items]
+            yield [number], cells, item_fields(catalogue, shown, candidates)
 
 
 def _shortlist(catalogue: Catalogue, given: list[int], count: int) -> list[int]:

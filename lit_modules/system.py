@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from lightning import LightningModule
@@ -103,5 +103,20 @@ class System(LightningModule):
         raise NotImplementedError
 
     def predict_step(self, step: Step, index: int = 0) -> list[Sample]:
-        answers = self.answer(self.tasks[step.examples[0].task], step.examples)
-        return [answer.sample(self.name) for answer in answers]
+        task = self.tasks[step.examples[0].task]
+        answers = self.answer(task, step.examples)
+        free = answers[: len(step.examples)]
+        held = [_kept_if_valid(task, *pair) for pair in zip(free, answers[len(free) :], strict=False)]
+        return [answer.sample(self.name) for answer in [*free, *held]]
+
+
+def _kept_if_valid(task: Task, free: Answer, constrained: Answer) -> Answer:
+    """Constraints mend only an invalid answer, so their score is that of what `predict` gives."""
+    if not free.valid:
+        return constrained
+    prediction = task.format.completed(free.prediction, constrained.prediction)
+    return (
+        constrained
+        if prediction == constrained.prediction
+        else replace(constrained, prediction=prediction, output=free.output)
+    )

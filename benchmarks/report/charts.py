@@ -46,7 +46,7 @@ def _errors(entries: Sequence[Entry]) -> dict[str, Any]:
 
 def _with_floor(figure: go.Figure, entries: Sequence[Entry]) -> go.Figure:
     if floors := [entry for entry in entries if entry.floor]:
-        best = max(floors, key=lambda entry: entry.headline["value"])
+        best = max(floors, key=lambda entry: entry.merit)
         figure.add_hline(
             best.headline["value"], line={"dash": "dot", "color": GREY}, annotation_text=_plain(best.label)
         )
@@ -54,7 +54,7 @@ def _with_floor(figure: go.Figure, entries: Sequence[Entry]) -> go.Figure:
 
 
 def leaderboard(comparison: Comparison, task: str) -> go.Figure:
-    ranked = sorted(comparison.headlines(task), key=lambda entry: entry.headline["value"])
+    ranked = sorted(comparison.headlines(task), key=lambda entry: entry.merit)
     held = [entry for entry in comparison.entries[task] if entry.decoding == "constrained"]
     bars = go.Bar(
         y=[_plain(entry.label) for entry in ranked],

@@ -14,6 +14,7 @@ from benchmarks.scoring.compare import Comparison
 from benchmarks.scoring.tally import key_of
 from benchmarks.settings import Prices
 from datamodules.files.cache import write_text
+from datamodules.files.outputs import in_the_way
 from datamodules.formats.items import picks
 from datamodules.hashing import draw
 
@@ -65,7 +66,7 @@ def _examples(comparison: Comparison, task: str) -> dict[str, Any]:
             )
     return {
         "systems": [entry.label for entry in entries],
-        "rows": list(rows.values()),
+        "rows": [row for row in rows.values() if None not in row["answers"]],
         "total": entries[0].results[0]["n"],
     }
 
@@ -89,6 +90,14 @@ def _gallery(comparison: Comparison, task: str) -> list[dict[str, Any]]:
                 ]
                 question["answers"][entry.label] = shown if sample["valid"] else []
     return list(questions.values())
+
+
+def check_page(path: Path, force: bool) -> None:
+    """Refuses to replace a file that is not a report. A report says so in its title."""
+    if path.exists() and not force:
+        with path.open("rb") as file:
+            if b"<title>aislebench: " not in file.read(1024):
+                raise in_the_way(path)
 
 
 def write_page(comparison: Comparison, path: Path, prices: Prices | None) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.report.terminal import grid, rows_line
+from benchmarks.report.terminal import account_lines, grid, rows_line
 from benchmarks.settings import RunSettings
 from datamodules.files.tensors import read_vectors
 from datamodules.sources.choose import named_class
@@ -20,12 +20,13 @@ def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
         rows.append([split, *map(_written, counts), ", ".join(f"{label} {count:,}" for label, count in labels)])
     yield f"{task.name} on {task.settings.data}"
     yield grid(["split", "rows", "groups", "used", "labels"], rows)
+    yield from account_lines(summary)
     yield rows_line(summary)
     if figures := task.source.statistics(task.test.column("group")):
         yield grid(list(figures[0]), (list(map(_written, row.values())) for row in figures))
     for path in task.catalogue.tensors.values() if task.has_items else ():
         yield f"{path.name}: {read_vectors(path, len(task.catalogue.ids)).shape[1]} wide"
-    example = (task.train if settings.trains else task.test).take([0])[0]
+    example = (task.train if settings.trains and len(task.train) else task.test).take([0])[0]
     yield "\nA prompt and its answer, before any cut:\n"
     yield f"{named_class(settings.module).preview(task, example)}\n"
 

@@ -12,7 +12,7 @@ from benchmarks.report.terminal import grid, price_per_thousand, with_interval
 from benchmarks.scoring.compare import Comparison, Pair
 from benchmarks.scoring.systems import Entry
 from benchmarks.settings import Prices
-from datamodules.files.tables import inert
+from datamodules.files.spreadsheets import escape_formula
 
 Row = dict[str, Any]
 """A cell is text, a number, an estimate or None."""
@@ -51,7 +51,8 @@ def _text(column: str, cell: Any) -> str:
 
 
 def score_row(entry: Entry) -> Row:
-    scores = [result["metrics"][entry.measure.names[0]]["value"] for result in entry.results]
+    measure = entry.measure
+    scores = [float(measure.values(counted.counts.sum(0))[measure.names[0]]) for counted in entry.tallies]
     spread = stdev(scores) if len(scores) > 1 else None
     return {"system": entry.label, "decoding": entry.decoding, **entry.metrics, "seed sd": spread}
 
@@ -182,7 +183,7 @@ def comma_separated(comparison: Comparison, prices: Prices | None) -> str:
     sheet, text = flat_rows(comparison, prices), io.StringIO()
     header = sheet.header
     lines: list[list[Any]] = [header, *([row.get(name) for name in header] for row in sheet.rows)]
-    csv.writer(text, lineterminator="\n").writerows(map(inert, line) for line in lines)
+    csv.writer(text, lineterminator="\n").writerows(map(escape_formula, line) for line in lines)
     return text.getvalue()
 
 

@@ -37,13 +37,29 @@ def price_per_thousand(result: Mapping[str, Any], remote: bool, prices: Prices) 
     return None if total is None else total * 1000 / result["n"]
 
 
+def account_lines(rows: Mapping[str, Any]) -> Iterator[str]:
+    """Says which header became which column, and what became of every row. Runs of release 0.2 have no account."""
+    if not (account := rows.get("account")):
+        return
+    if account["columns"]:
+        found = (f"{name} from '{header}'" if header else f"no {name}" for name, header in account["columns"].items())
+        yield f"Columns: {', '.join(found)}."
+    left_out = account["read"] - account["used"]
+    reasons = "; ".join(f"{count:,} {reason}" for reason, count in account["left_out"].items())
+    line = f"{account['read']:,} {account['unit']} read = {account['used']:,} used + {left_out:,} left out"
+    yield f"{line}: {reasons}." if reasons else f"{line}."
+    if account["split"]:
+        yield f"Split {account['split']}."
+
+
 def rows_line(rows: Mapping[str, Any], trained: Mapping[str, Any] | None = None) -> str:
-    train, test = trained or rows["train"], rows["test"]
+    train = trained or rows["train"]
+    test = rows["test"]
     line = (
         f"Used {train['used']:,} of {train['available']:,} training rows "
         f"and {test['used']:,} of {test['available']:,} test rows."
     )
-    if rows["leaks_removed"]:
+    if rows["leaks_removed"] and "account" not in rows:
         line += f" Left out {rows['leaks_removed']:,} rows that overlap a held-out split."
     counts = [f"{count:,} {what}" for what, count in rows.get("counts", {}).items() if count]
     return f"{line} {'; '.join(counts)}." if counts else line
@@ -94,13 +110,19 @@ def run_report(run: Any, prices: Prices) -> Iterator[Any]:
                 ),
             )
         trained = (run["card"] or {}).get("examples", {}).get(task)
+        yield from account_lines(rows)
+        if run.settings.tasks[task].data_version == 1 and first["data"] != "demo":
+            yield "The data was read by the rules of data_version 1, which can leak. Use --set data_version=2."
         yield f"{rows_line(rows, trained)} The 95% intervals resample {first['groups']:,} groups."
+        if any(result["decoding"] == "constrained" for result in results):
+            yield "`predict` gives the constrained answers, which keep every valid free one."
         if not first["floor"]:
             yield _cost_line(first, price_per_thousand(first, bool(run.settings.api), prices))
         for title, header, figures in reported(task, first["data"], None):
             yield from (title, grid(header, figures))
     if checkpoint := next((result["checkpoint"] for result in run["results"] if result["checkpoint"]), None):
         yield f"Checkpoint: {checkpoint}"
+    yield f"Device: {run['device']}"
     yield f"Run: {run.folder}"
 
 

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from benchmarks.console import note
 from benchmarks.runs.fit import fit
+from datamodules import seen
 from datamodules.errors import UserError
 from datamodules.files.cache import atomic, cache_folder
 from datamodules.hashing import digest
@@ -69,6 +70,7 @@ def train_once(system: Learner, data: ShopDataModule, cards: Sequence[Card]) -> 
         parent, state = train_once(system, data, earlier) if earlier else None, resume_file(card)
         system.enter(len(earlier))
         card = card.model_copy(update={**fit(system, data, state), "features": system.features()})
+        card.seen = {name: seen.packed(task.learnt_from()) for name, task in data.tasks.items()}
         if parent:
             done = parent.history[-1]["step"]
             card.history = [*parent.history, *({**row, "step": done + row["step"], "stage": 2} for row in card.history)]

@@ -1,12 +1,12 @@
 """`lightning predict`: a run's answers for a table without targets."""
 
-import csv
-import json
 import math
+from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import count, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
@@ -14,67 +14,93 @@ from benchmarks.console import progress_bar
 from benchmarks.runs.folder import Results
 from benchmarks.runs.reopen import reopened
 from datamodules.errors import UserError, unknown
-from datamodules.files.cache import atomic
-from datamodules.files.tables import inert
+from datamodules.examples import Example
+from datamodules.files.outputs import check_file, in_the_way, output_file
+from datamodules.files.spreadsheets import delimiter_for, write_table
+from datamodules.files.tables import Table, header_key
 from datamodules.formats.items import picks
 from datamodules.module import CHUNK_ROWS, Step
-from datamodules.unlabelled import unlabelled
+from datamodules.sources.choose import table_layout
+from datamodules.task import Task
+from datamodules.unlabelled import InputRow, input_table, unlabelled
 from lit_modules.baselines.floors import Floor
 from lit_modules.features.summaries import ItemSteps
-from lit_modules.system import Sample
+from lit_modules.system import Sample, System
 from lit_modules.trainer import trainer_for
 
-DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
+ANSWER_COLUMNS = ("prediction", "confidence")
+ITEM_COLUMNS = ("title", "context", "candidates", "context_ids", "candidate_ids")
 
 
-def _confidence(sample: Sample) -> float | None:
-    """The best answer's share of the probability of all legal ones. It is not calibrated."""
-    if not (sample["scores"] and sample["valid"]):
+@dataclass
+class Predicted:
+    rows: int = 0
+    unanswered: Counter[str] = field(default_factory=Counter)
+    column: str = "prediction"
+    """The header of the answers, which is another if the input has that one."""
+
+
+def _confidence(task: Task, sample: Sample) -> float | None:
+    """Gives the answer's share of the probability of all legal ones. It is not calibrated."""
+    scores = sample["scores"]
+    if not (scores and sample["valid"]):
         return None
-    best = max(sample["scores"].values())
-    return 1 / sum(math.exp(score - best) for score in sample["scores"].values())
+    chosen = picks(sample["prediction"])[0]
+    if sample["decoding"] and task.has_items:
+        chosen = task.format.render(sample["inputs"], chosen)
+    best = max(scores.values())
+    return math.exp(scores[chosen] - best) / sum(math.exp(score - best) for score in scores.values())
 
 
-class _Output(Callback):
-    def __init__(self, file: IO[str], delimiter: str | None, bar: Any) -> None:
-        self.file, self.count, self.bar, self.row = file, 0, bar, bar.add_task("Predicting", total=None)
-        self.table = csv.writer(file, delimiter=delimiter, lineterminator="\n") if delimiter else None
+class _Answers(Callback):
+    """Collects the cells to add to each row of the file."""
+
+    def __init__(self, task: Task, bar: Any) -> None:
+        self.task = task
+        self.bar = bar
+        self.progress = bar.add_task("Predicting", total=None)
+        self.by_row: dict[int, dict[str, Any]] = {}
+        self.waiting: list[InputRow] = []
+        self.unanswered = Counter[str]()
+
+    def examples(self, table: Table) -> Iterator[Example]:
+        for row in unlabelled(self.task, table):
+            if row.example:
+                self.waiting.append(row)
+                yield row.example
+            else:
+                self.unanswered[row.fault or ""] += len(row.numbers)
 
     def on_predict_batch_end(self, trainer: Trainer, module: LightningModule, samples: list[Sample], *_: Any) -> None:
-        for sample in [
-            own for own in samples if own["decoding"] == samples[-1]["decoding"]
-        ]:  # Constrained, if it can be.
-            inputs, prediction = sample["inputs"], sample["prediction"]
-            row = {"id": sample["id"], "prediction": prediction}
-            row["confidence"] = None if isinstance(module, Floor) else _confidence(sample)
-            if "candidate_ids" in inputs:
-                first = next(filter(None, picks(prediction)), None)
-                row["title"] = dict(zip(inputs["candidate_ids"], inputs["candidates"], strict=True)).get(first)
-            self._write(row | {name: value for name, value in inputs.items() if name not in row})
-        self.bar.update(self.row, completed=self.count)
-
-    def _write(self, row: dict[str, Any]) -> None:
-        if not self.table:
-            self.file.write(json.dumps(row, ensure_ascii=False) + "\n")
-        else:
-            if not self.count:
-                self.table.writerow(map(inert, row))
-            self.table.writerow(
-                inert(json.dumps(cell, ensure_ascii=False) if isinstance(cell, list) else cell) for cell in row.values()
-            )
-        self.count += 1
+        # The last decoding is the constrained one, if there is any, and that keeps a valid free answer.
+        samples = [sample for sample in samples if sample["decoding"] == samples[-1]["decoding"]]
+        for row, sample in zip(self.waiting, samples, strict=False):
+            cells = {"id": sample["id"]}
+            if sample["valid"]:
+                cells["prediction"] = sample["prediction"]
+                cells["confidence"] = None if isinstance(module, Floor) else _confidence(self.task, sample)
+            else:
+                self.unanswered["to which the system gave no valid answer"] += len(row.numbers)
+            if self.task.has_items:
+                inputs = sample["inputs"]
+                first = next(filter(None, picks(sample["prediction"])), None)
+                cells |= inputs | {
+                    "title": dict(zip(inputs["candidate_ids"], inputs["candidates"], strict=True)).get(first)
+                }
+            self.by_row |= dict.fromkeys(row.numbers, cells)
+        del self.waiting[: len(samples)]
+        self.bar.update(self.progress, completed=len(self.by_row))
 
 
-def predict_file(results: Results, source: Path, out: Path, task_name: str | None) -> int:
-    """Returns the number of rows. `out` appears only once it is whole."""
+def predict_file(results: Results, source: Path, out: Path, task_name: str | None, force: bool) -> Predicted:
+    """Writes every row and column of `source`, and the answers after them. `out` appears only once it is whole."""
     names = results.settings.task
-    if out.suffix.lower() not in DELIMITERS:
-        raise UserError(f"--out must end in {', '.join(DELIMITERS)}, and {out} does not.")
-    if (
-        out.resolve() in (source.resolve(), *(Path(task.data) for task in results.settings.tasks.values()))
-        or out.resolve().parent == results.folder
-    ):
-        raise UserError(f"{out} would overwrite data or lie inside the run. Pass another file to --out.")
+    delimiter = delimiter_for(out)
+    if out.resolve().parent == results.folder:
+        raise UserError(f"{out} would lie inside the run. Pass another file to --out.")
+    if out.resolve() == source.resolve() and not force:
+        raise in_the_way(out)
+    check_file(out, "predict", force)
     if not task_name and len(names) > 1:
         raise UserError(f"The run has the tasks {', '.join(names)}. Choose one with --task.")
     if (task_name := task_name or names[0]) not in names:
@@ -82,21 +108,70 @@ def predict_file(results: Results, source: Path, out: Path, task_name: str | Non
     system = reopened(results)
     if task_name not in system.tasks:
         raise UserError("The floors of several tasks cannot predict. Run --method floors on one task.")
-    task, steps = system.tasks[task_name], ItemSteps(system.settings)
-    examples = unlabelled(task, source)
+    task = system.tasks[task_name]
+    table = input_table(task, source, _required_columns(results, task))
+    columns = list(dict.fromkeys(column for record in table.records() for column in _columns(record.header)))
+    answers = _answer(system, task, table)
+    if not answers.by_row:
+        reasons = "; ".join(f"{rows:,} {reason}" for reason, rows in answers.unanswered.items())
+        raise UserError(f"No row of {source} can be answered: {reasons}. Mend the file.")
 
-    def chunks() -> Iterator[Step]:
-        while chunk := list(islice(examples, CHUNK_ROWS)):
-            if not isinstance(system, Floor):
-                steps.describe(task, [*chunk, *task.shots], must_have_photos=False)
-            yield Step(0, chunk)
+    added = _added_columns(task, [header for header, _ in columns])
+    predicted = Predicted(unanswered=answers.unanswered, column=added["prediction"])
 
-    with (
-        atomic(out) as draft,
-        draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
-        progress_bar() as bar,
-    ):
-        output = _Output(file, DELIMITERS[out.suffix.lower()], bar)
-        with trainer_for(system.settings, output) as trainer:
+    def rows() -> Iterator[list[Any]]:
+        for record in table.records():
+            given = dict(zip(_columns(record.header), record.values, strict=True))
+            cells = answers.by_row.get(record.number, {})
+            predicted.rows += 1
+            yield [*map(given.get, columns), *map(cells.get, added)]
+
+    with output_file(out, "predict", force) as draft:
+        write_table(draft, delimiter, [*(header for header, _ in columns), *added.values()], rows())
+    return predicted
+
+
+def _required_columns(results: Results, task: Task) -> list[str]:
+    """A field that the run's own table had must be there, even if the task could do without it."""
+    if task.has_items:
+        return ["items"]
+    layout = table_layout(task.settings)
+    headers = results["rows"][task.name].get("account", {}).get("columns", {})
+    return [name for name in layout.named if name in layout.required or headers.get(name)]
+
+
+def _columns(header: Any) -> list[tuple[str, int]]:
+    """A column is its header, and how many of that name come before it."""
+    seen = Counter[str]()
+    columns = []
+    for name in header:
+        columns.append((name, seen[name]))
+        seen[name] += 1
+    return columns
+
+
+def _added_columns(task: Task, headers: list[str]) -> dict[str, str]:
+    """Gives the header of each column that we add. No column of the input is replaced."""
+    taken = set(map(header_key, headers))
+    added = {} if "id" in taken else {"id": "id"}
+    for name in ANSWER_COLUMNS:
+        choices = (name if number == 1 else f"{name}_{number}" for number in count(1))
+        added[name] = next(header for header in choices if header_key(header) not in taken)
+    return added | {name: name for name in ITEM_COLUMNS if task.has_items and header_key(name) not in taken}
+
+
+def _answer(system: System, task: Task, table: Table) -> _Answers:
+    steps = ItemSteps(system.settings)
+    with progress_bar() as bar:
+        answers = _Answers(task, bar)
+        examples = answers.examples(table)
+
+        def chunks() -> Iterator[Step]:
+            while chunk := list(islice(examples, CHUNK_ROWS)):
+                if not isinstance(system, Floor):
+                    steps.describe(task, [*chunk, *task.shots], must_have_photos=False)
+                yield Step(0, chunk)
+
+        with trainer_for(system.settings, answers) as trainer:
             trainer.predict(system, chunks(), return_predictions=False)
-    return output.count
+    return answers

@@ -9,7 +9,8 @@ from benchmarks.runs.reopen import reopened
 from benchmarks.runs.run import system_class
 from benchmarks.scoring.compare import compare_runs
 from datamodules.errors import UserError
-from datamodules.files.cache import atomic, write_json, write_text
+from datamodules.files.cache import write_json, write_text
+from datamodules.files.outputs import check_folder, output_folder
 from lit_modules.adapters.card import PROMPT_KEYS
 from lit_modules.baselines.finetuned import FineTuned
 from lit_modules.llm.module import LanguageModel
@@ -34,7 +35,7 @@ Brackets are 95% intervals. The scores were measured in {precision} before this 
 {scores}"""
 
 
-def export_model(results: Results, out: Path) -> None:
+def export_model(results: Results, out: Path, force: bool) -> None:
     settings, card = results.settings, results["card"] or {}
     if not issubclass(system_class(settings), LanguageModel | FineTuned) or card.get("features"):
         raise UserError(
@@ -42,8 +43,7 @@ def export_model(results: Results, out: Path) -> None:
             + (", since it needs its feature tokens" if card.get("features") else "")
             + ". Use `lightning predict` with it."
         )
-    if out.is_file() or any(out.glob("*")):
-        raise UserError(f"{out} already holds something. Pass another folder to --out, or delete this one.")
+    check_folder(out, force)
     # 8-bit weights are too coarse to hold an adapter.
     system = reopened(results, needs_data=False, load_in_8bit=False, device="cpu")
     prompts = {name: settings.tasks[name].model_dump(include={*PROMPT_KEYS, "shots"}) for name in settings.task}
@@ -60,7 +60,7 @@ def export_model(results: Results, out: Path) -> None:
         precision="8 bits" if settings.load_in_8bit else settings.dtype,
         scores=markdown(comparison, None),
     )
-    with atomic(out) as draft:
+    with output_folder(out, force) as draft:
         assert isinstance(system, LanguageModel | FineTuned)
         system.export(draft)
         write_json(draft / "prompt.json", prompts)

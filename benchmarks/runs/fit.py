@@ -10,7 +10,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from benchmarks.console import progress_bar
 from benchmarks.runs.meter import Meter
-from benchmarks.scoring.metrics import Measure
+from benchmarks.scoring.metrics import Measure, direction
 from benchmarks.scoring.validation import TaskMetric
 from datamodules.files.cache import atomic
 from datamodules.module import ShopDataModule
@@ -85,8 +85,8 @@ class _Keeper(Callback):
 
     def _judge(self, epoch: int, row: dict[str, float]) -> None:
         """By the headline metric, and among equals by the loss."""
-        tasks = self.system.validation_metrics
-        headlines = [row[f"validation/{name}/{self.system.tasks[name].settings.metrics[0]}"] for name in tasks]
+        metrics = {name: self.system.tasks[name].settings.metrics[0] for name in self.system.validation_metrics}
+        headlines = [direction(metric) * row[f"validation/{name}/{metric}"] for name, metric in metrics.items()]
         score = [sum(headlines) / len(headlines), -row["validation/loss"]]
         if not self.system.settings.keeps_best:
             self.best = {"score": score, "epoch": epoch}
@@ -122,7 +122,7 @@ class _Keeper(Callback):
             line += f"; validation {', '.join(scores)}"
         trainer.should_stop = epoch == settings.epochs or epoch - self.best.get("epoch", epoch) == settings.patience
         if trainer.should_stop and settings.keeps_best:
-            line += f". Keeping epoch {self.best['epoch']}, which scored {self.best['score'][0]:.3f}"
+            line += f". Keeping epoch {self.best['epoch']}, which scored {abs(self.best['score'][0]):.3f}"
         if trainer.should_stop or settings.epochs <= MOST_EPOCH_LINES:
             self.bar.console.print(line, soft_wrap=True)
         if not trainer.should_stop:

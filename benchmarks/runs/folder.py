@@ -11,12 +11,14 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from benchmarks.layers import flattened, merged, read_yaml, validated
-from benchmarks.scoring.metrics import Sample
+from benchmarks.layers import flattened, merged, validated
+from benchmarks.migrate import read_config
+from benchmarks.scoring.metrics import Sample, direction
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, first_line
-from datamodules.files.cache import atomic, read_checked, write_checked, write_json, write_text
+from datamodules.files.cache import atomic, cache_folder, read_checked, write_checked, write_json, write_text
 from datamodules.hashing import digest
+from datamodules.settings import TaskSettings
 
 FORMAT = 1
 CONFIG, SAMPLES, RESULTS, STUDY_INDEX = "config.yaml", "samples.jsonl", "results.json", "study.json"
@@ -28,13 +30,18 @@ def default_folder(settings: RunSettings) -> Path:
 
 
 def _saved_settings(folder: Path) -> RunSettings:
-    config = read_yaml(folder / CONFIG)
+    config = read_config(folder / CONFIG)
     return validated(RunSettings, merged(config, *config.pop("methods", {}).values()))
 
 
-def headline(result: dict[str, Any]) -> float:
-    """The value of a result's first metric."""
-    return next(iter(result["metrics"].values()))["value"]
+def merit(results: "Results", result: dict[str, Any]) -> float:
+    """Gives a result's headline metric, with the sign that makes more of it better."""
+    name = results.settings.tasks[result["task"]].metrics[0]
+    return direction(name) * result["metrics"][name]["value"]
+
+
+def is_whole(task: TaskSettings, rows: dict[str, Any]) -> bool:
+    return task.ranks_queries or rows["test"]["used"] == rows["test"]["available"]
 
 
 class Results(dict[str, Any]):
@@ -59,6 +66,10 @@ class Results(dict[str, Any]):
     @cached_property
     def settings(self) -> RunSettings:
         return _saved_settings(self.folder)
+
+    def whole_groups(self, task: str) -> bool:
+        """Tells whether no group of the task's test sample was thinned."""
+        return is_whole(self.settings.tasks[task], self["rows"][task])
 
     def gallery(self, task: str) -> list[dict[str, Any]]:
         path = self.folder / GALLERY
@@ -89,15 +100,17 @@ class RunFolder:
 
     def check(self) -> None:
         """Refuse a folder that holds anything but this same run."""
-        cure = "Pass another folder to --out, or delete this one."
+        cure = "Pass another folder to --out, or add --force to replace it."
         if self.path.is_file():
-            raise UserError(f"{self.path} is a file. {cure}")
+            raise UserError(f"{self.path} is a file. Pass a folder to --out.")
         if self.finished:
             results = Results(self.path)
             inputs = {key: results[key] for key in self.inputs if key in results}
         elif begun := read_checked(self.progress / "inputs.json"):
             inputs = begun
-        elif any((self.path / name).exists() for name in (CONFIG, SAMPLES)) or any(self.progress.glob("[!.]*")):
+        elif any((self.path / name).exists() for name in (CONFIG, SAMPLES, GALLERY)) or any(
+            self.progress.glob("[!.]*")
+        ):
             raise UserError(f"{self.path} holds files that this run would overwrite. {cure}")
         else:
             return
@@ -109,21 +122,40 @@ class RunFolder:
             changes = [
                 f"{key} was {before.get(key)} and is now {now.get(key)}"
                 for key in before | now
-                if before.get(key) != now.get(key)
+                # Other rules of reading matter only if they give other data, which the fingerprints show.
+                if before.get(key) != now.get(key) and not key.endswith(".data_version")
             ]
             if changes:
                 raise UserError(f"{self.path} holds a different run: {'; '.join(changes[:4])}. {cure}")
+
+    def make_room(self) -> None:
+        """Removes the files of a run that is not this one. Files of other names stay."""
+        try:
+            self.check()
+        except UserError:
+            if self.path.is_file():
+                raise
+            with self._lock():
+                for name in (RESULTS, CONFIG, SAMPLES, GALLERY):
+                    (self.path / name).unlink(missing_ok=True)
+                shutil.rmtree(self.progress, ignore_errors=True)
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        """It lies in the cache, since Windows cannot delete a folder that holds a lock."""
+        try:
+            lock = FileLock(cache_folder("locks") / digest(str(self.path.resolve()))).acquire(blocking=False)
+        except Timeout as error:
+            raise UserError(f"Another process is working in {self.path}. Wait for it to end.") from error
+        with lock:
+            yield
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         self.check()  # Again, since loading the model took a while.
         existed = self.path.exists()
-        self.progress.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.progress / ".lock").acquire(blocking=False)
-        except Timeout as error:
-            raise UserError(f"Another process is working in {self.path}. Wait for it to end.") from error
-        with lock:
+        with self._lock():
+            self.progress.mkdir(parents=True, exist_ok=True)
             if not self.finished:
                 for draft in (
                     own for name in (CONFIG, SAMPLES, RESULTS, GALLERY) for own in self.path.glob(f".{name}.{'?' * 8}")
@@ -144,7 +176,7 @@ class RunFolder:
                     if not (existed or any(self.path.iterdir())):
                         self.path.rmdir()
                 raise
-        shutil.rmtree(self.progress)
+            shutil.rmtree(self.progress)
 
     def write_samples(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Pass the samples on while writing them."""

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from benchmarks.config import LANGUAGE_MODEL, Request
 from benchmarks.layers import merged, validated
+from datamodules import seen
 from datamodules.errors import UserError
-from datamodules.files.cache import atomic
+from datamodules.files.outputs import check_folder, output_folder
 from datamodules.settings import Section
 from lit_modules.adapters.card import FILE, LOADING_KEYS, Base, Card, read_card, weights_hash
 from lit_modules.adapters.factors import write_factors
@@ -56,10 +57,16 @@ def _joint_card(folders: Sequence[Path]) -> Card:
         joint.parents.append(weights_hash(folder))
         joint.fit_seconds += card.fit_seconds
         joint.peak_memory_mb = max(joint.peak_memory_mb, card.peak_memory_mb)
+    for task in joint.examples:
+        records = [card.seen.get(task) for card in cards if task in card.examples]
+        if None not in records:
+            joint.seen[task] = seen.packed(seen.unpacked(filter(None, records)))
     return joint
 
 
-def merge_adapters(adapters: Sequence[str | Path], method: str, out: str | Path | None, request: Request) -> Path:
+def merge_adapters(
+    adapters: Sequence[str | Path], method: str, out: str | Path | None, request: Request, force: bool = False
+) -> Path:
     """Returns the merged adapter's folder. The same merge is made only once."""
     check_merge_method(method)
     folders = [Path(adapter) for adapter in adapters]
@@ -80,16 +87,16 @@ def merge_adapters(adapters: Sequence[str | Path], method: str, out: str | Path 
     folder = Path(out).resolve() if out else card.folder()
     if (folder / FILE).exists() and read_card(folder).folder() == card.folder():
         return folder
-    if folder.is_file() or any(folder.glob("*")):
-        raise UserError(f"{folder} already holds something else. Pass another folder to --out, or delete this one.")
+    check_folder(folder, force)
     if method == "tuned":
         factors = tuning.fit()
+        card.seen |= {f"{name}/tuned": seen.packed(task.learnt_from()) for name, task in tuning.data.tasks.items()}
     else:
         start = time.perf_counter()
         factors = merge_layers(layers, method, options.merging, options.seed)
         card.merge_seconds = time.perf_counter() - start
     card.fit_seconds += card.merge_seconds
-    with atomic(folder) as draft:
+    with output_folder(folder, force) as draft:
         write_factors(draft, factors, config)
         card.write(draft)
     return folder

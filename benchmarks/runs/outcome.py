@@ -3,7 +3,7 @@
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from benchmarks.runs.folder import RunFolder
+from benchmarks.runs.folder import RunFolder, is_whole
 from benchmarks.runs.gallery import gallery
 from benchmarks.runs.predict import Predictions
 from benchmarks.scoring.tally import Tally, tally
@@ -45,7 +45,9 @@ def write_outcome(
     """`every` is by task and system."""
     settings, results = folder.settings, []
     samples = folder.write_samples(sample for predictions in every.values() for sample in predictions.samples())
-    for (task, name, decoding), counted in tally(samples, settings.tasks).items():
+    rows = {name: task.summary() for name, task in data.tasks.items()}
+    whole = {name for name in rows if is_whole(settings.tasks[name], rows[name])}
+    for (task, name, decoding), counted in tally(samples, settings.tasks, whole).items():
         floor = isinstance(every[task, name].system, Floor)
         own = Fitted(None, None, {}) if floor else fitted
         head = {"task": task, "data": settings.tasks[task].data, "system": name, "decoding": decoding, "floor": floor}
@@ -61,7 +63,7 @@ def write_outcome(
             "device": device_of(settings).type,
             "processes": world.size(),
             "engine": sizes,
-            "rows": {name: task.summary() for name, task in data.tasks.items()},
-            "card": fitted.card.model_dump() if fitted.card else None,
+            "rows": rows,
+            "card": fitted.card.model_dump(exclude={"seen"}) if fitted.card else None,
         }
     )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.config import FLOORS_ONLY
-from benchmarks.runs.folder import Results, headline
+from benchmarks.runs.folder import Results, merit
 from benchmarks.runs.run import Run, system_class
 from datamodules.errors import UserError
 from datamodules.task import Task
@@ -43,14 +43,14 @@ def reopened(results: Results, needs_data: bool = True, **changes: object) -> Sy
         "devices": 1,
         "num_nodes": 1,
     }
-    settings = stored.model_copy(update={**alone, "adapter": None, "strategy": "auto", "constrained": True, **changes})
+    settings = stored.model_copy(update={**alone, "adapter": None, "strategy": "auto", **changes})
     bare = {name: Task(name, tasks[name], settings.split_seed, settings.seed) for name in settings.task}
     floors_only = settings.module == FLOORS_ONLY
     if needs_data and (floors_only or any(task.has_items or task.settings.shots for task in bare.values())):
         run = Run(settings.model_copy(update={"learns": stored.trains}), check=False)
         if run.folder.inputs["data_fingerprint"] != results["data_fingerprint"]:
             raise UserError(f"The data of {results.folder} has changed since the run. Run it again.")
-        best = max(results["results"], key=headline)
+        best = max(results["results"], key=lambda result: merit(results, result))
         system = run.system or next(floor for floor in run.floors if floor.name == best["system"])
         base = run.base
     else:

@@ -11,15 +11,16 @@ import torch
 
 from benchmarks.config import FLOORS_ONLY
 from benchmarks.console import note, progress_bar
-from benchmarks.report.terminal import rows_line
+from benchmarks.report.terminal import account_lines, rows_line
 from benchmarks.runs.checkpoints import best_of_search, planned_cards, search_points, train_once
-from benchmarks.runs.folder import Results, RunFolder, default_folder
+from benchmarks.runs.folder import RESULTS, Results, RunFolder, default_folder
 from benchmarks.runs.launch import launch
 from benchmarks.runs.outcome import Fitted, write_outcome
 from benchmarks.runs.predict import Predictions
 from benchmarks.scoring.extras import ExtraMetric
 from benchmarks.scoring.metrics import Measure
 from benchmarks.settings import RunSettings
+from datamodules import seen
 from datamodules.errors import UserError
 from datamodules.files.cache import read_checked, write_checked
 from datamodules.hashing import digest_file
@@ -31,14 +32,14 @@ from lit_modules.adapters.card import Base, Card, read_card, weights_hash
 from lit_modules.baselines.api import ApiModel
 from lit_modules.baselines.floor_names import floor_class
 from lit_modules.features.summaries import ItemSteps, no_photos, wanted_fields
-from lit_modules.hardware import dtype_of, tune_memory
+from lit_modules.hardware import device_of, dtype_of, tune_memory
 from lit_modules.learner import Learner
 from lit_modules.pretrained import Pretrained, locate
 from lit_modules.settings import SystemSettings
 from lit_modules.system import System
 
 
-def load_data(settings: RunSettings, learn_from: str = "train") -> ShopDataModule:
+def load_data(settings: RunSettings, learn_from: str = "train", must_train: bool = True) -> ShopDataModule:
     data = ShopDataModule(
         {name: settings.tasks[name] for name in settings.task},
         keep_out={name: settings.tasks[name] for name in settings.keep_out},
@@ -47,6 +48,7 @@ def load_data(settings: RunSettings, learn_from: str = "train") -> ShopDataModul
         split_seed=settings.split_seed,
         learns=settings.trains,
         learn_from=learn_from,
+        must_train=must_train,
     )
     data.setup()
     return data
@@ -77,6 +79,17 @@ def system_class(settings: RunSettings) -> type[System]:
     return kind
 
 
+def _check_gpu(settings: RunSettings) -> None:
+    if settings.needs_gpu and settings.device == "auto" and not torch.cuda.is_available():
+        cause = "its build is for the CPU"
+        if torch.version.cuda:
+            cause = f"there is none, or the driver is too old for its CUDA {torch.version.cuda}"
+        raise UserError(
+            f"The profile '{settings.profile}' needs a GPU, and PyTorch sees none: {cause}. "
+            "Mend that, choose --profile quick, or run on the CPU all the same with --set device=cpu."
+        )
+
+
 class Run:
     """Creating a run checks everything that can be checked without loading weights, and writes nothing."""
 
@@ -86,23 +99,33 @@ class Run:
         self.kind = system_class(settings)
         for name in settings.task:
             self.kind.check_format(settings.method, name, settings.tasks[name])
+        if check and self.kind.needs_model and not Path(out or default_folder(settings), RESULTS).exists():
+            _check_gpu(settings)
         self.data = load_data(settings, self.kind.learns_from)
         self.floors = [
             floor_class(floor, task.settings.format.kind)(floor, settings, {name: task})
             for name, task in self.data.tasks.items()
             for floor in task.settings.floors
         ]
+        if any(task.settings.data_version > 1 for task in self.data.tasks.values()):
+            self.floors = [floor for floor in self.floors if floor.applies()]
+        if settings.module == FLOORS_ONLY and not self.floors:
+            raise UserError("No floor applies to this data. Add training rows, or choose another method.")
+        fingerprints = {name: task.fingerprint() for name, task in self.data.tasks.items()}
+        self.brought = read_card(Path(settings.adapter)) if settings.adapter else None
+        if self.brought and self.brought.seen:
+            for task in self.data.tasks.values():
+                task.leave_out_seen(seen.unpacked(self.brought.seen.values()))
         self.system = None if settings.module == FLOORS_ONLY else self._new_system(settings)
         self.step_seconds: dict[str, float] = {}
         """By task, what its summaries cost."""
         self._check_metrics()
-        self.brought = read_card(Path(settings.adapter)) if settings.adapter else None
         wanted = self.brought.base if self.brought else None
         self.base = base_of(settings, wanted) if self.system and self.system.needs_model else None
         inputs = {
             "model_revision": self.base.revision if self.base else None,
             "adapter_hash": weights_hash(Path(settings.adapter)) if settings.adapter else None,
-            "data_fingerprint": {name: task.fingerprint() for name, task in self.data.tasks.items()},
+            "data_fingerprint": fingerprints,
             "floor_fingerprint": {name: task.counted_fingerprint() for name, task in self.data.tasks.items()},
             "predictions_hash": digest_file(Path(settings.predictions)) if settings.predictions else None,
         }
@@ -130,10 +153,12 @@ class Run:
 
     def plan(self) -> Iterator[str]:
         for name, task in self.data.tasks.items():
+            yield from account_lines(task.summary())
             yield f"{name}: {rows_line(task.summary())}"
         if self.system:
             settings = self.settings
             yield (self.system.plan() or f"Would run {settings.method} on {settings.model} in {settings.dtype}.")
+        yield f"Device: {device_of(self.settings).type}"
         yield f"{'Already finished in' if self.folder.finished else 'Would write'} {self.folder.path}"
 
     def carry_out(self) -> Results:

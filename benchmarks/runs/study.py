@@ -12,22 +12,25 @@ from benchmarks.config import Request, resolve
 from benchmarks.console import note
 from benchmarks.failures import explained
 from benchmarks.layers import merged
-from benchmarks.runs.folder import FORMAT, STUDY_INDEX, Results, headline
+from benchmarks.runs.folder import FORMAT, STUDY_INDEX, Results, merit
 from benchmarks.runs.merging import merge_adapters
 from benchmarks.runs.run import Run
 from benchmarks.runs.study_plan import Cell
 from datamodules.errors import UserError, first_line
-from datamodules.files.cache import write_json
+from datamodules.files.cache import read_checked, write_json
+from datamodules.files.outputs import in_the_way
 from lit_modules import world
 
 WINNER, RUNNER_UP = "winner: ", "runner-up: "
 """These start the labels of the cells that a study has picked."""
 
 
-def run_cells(name: str, cells: list[Cell], folder: Path) -> list[dict[str, Any]]:
+def run_cells(name: str, cells: list[Cell], folder: Path, force: bool) -> list[dict[str, Any]]:
     """Returns the entries of `study.json`. A cell that fails is recorded there, and the others go on."""
     if world.was_launched() or any(cell.settings.num_nodes > 1 for cell in cells):
         raise UserError("A study runs on one node and starts its own processes. Start it once, with --devices.")
+    if (folder / STUDY_INDEX).exists() and not force and not _is_study_index(folder / STUDY_INDEX):
+        raise in_the_way(folder / STUDY_INDEX)
     done: dict[str, Results] = {}
     entries = []
     for number, cell in enumerate(chain(cells, _finalists(cells, done)), start=1):
@@ -55,6 +58,10 @@ def run_cells(name: str, cells: list[Cell], folder: Path) -> list[dict[str, Any]
     return entries
 
 
+def _is_study_index(path: Path) -> bool:
+    return (read_checked(path) or {}).keys() >= {"format", "study", "cells"}
+
+
 def winners(entries: list[dict[str, Any]], folder: Path) -> list[str]:
     return [f"{cell['label']}, in {folder / cell['run']}" for cell in entries if cell["label"].startswith(WINNER)]
 
@@ -66,11 +73,11 @@ def _finalists(cells: list[Cell], done: dict[str, Results]) -> Iterator[Cell]:
         contenders.setdefault(",".join(cell.settings.task), {}).setdefault(cell.label, []).append(cell)
 
     def score(repeats: list[Cell]) -> float:
-        return mean(headline(done[cell.name]["results"][0]) for cell in repeats)
+        return mean(merit(done[cell.name], done[cell.name]["results"][0]) for cell in repeats)
 
     for task, by_label in contenders.items():
         ranked = sorted(by_label.values(), key=score, reverse=True)
-        note(f"Picked for {task} on validation: {ranked[0][0].label} ({score(ranked[0]):.3f})")
+        note(f"Picked for {task} on validation: {ranked[0][0].label} ({abs(score(ranked[0])):.3f})")
         for title, repeats in zip((WINNER, RUNNER_UP), ranked, strict=False):
             for cell in repeats:
                 request = replace(cell.request, cell=cell.request.cell | {"test_on": "test"})

@@ -1,10 +1,13 @@
 """Which of two systems is better, how sure that is, and whether format or substance is the cause."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from benchmarks.layers import Layer
+from benchmarks.runs.folder import Results
+from benchmarks.scoring.metrics import direction
 from benchmarks.scoring.statistics import Estimate, holm, paired
 from benchmarks.scoring.systems import Entry, Labelled, read_entries, read_runs
 
@@ -33,8 +36,7 @@ class Pair:
     def verdict(self) -> str:
         if self.p_holm > LEVEL:
             return "cannot tell"
-        higher_is_better = self.metric != "invented_numbers"
-        return "better" if (self.difference["value"] > 0) == higher_is_better else "worse"
+        return "better" if self.difference["value"] * direction(self.metric) > 0 else "worse"
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,12 @@ class Comparison:
         return _headlines(self.entries[task])
 
 
-def compare_runs(places: Sequence[Any], against: str = "all") -> Comparison:
+def compare_runs(
+    places: Sequence[Any], against: str = "all", changes: Callable[[Results, str], Layer] = lambda run, task: {}
+) -> Comparison:
+    """`changes` gives other metrics for a run's task."""
     runs = read_runs(places)
-    entries = read_entries(runs)
+    entries = read_entries(runs, changes)
     return Comparison(runs, entries, [pair for name, own in entries.items() for pair in _pairs(name, own, against)])
 
 
@@ -61,7 +66,7 @@ def _headlines(entries: list[Entry]) -> list[Entry]:
 def _pairs(table: str, entries: list[Entry], against: str) -> list[Pair]:
     """The tests of one task, which are one family for Holm's correction."""
     systems = [entry for entry in _headlines(entries) if not entry.floor]
-    floors = sorted((entry for entry in entries if entry.floor), key=lambda entry: -entry.headline["value"])
+    floors = sorted((entry for entry in entries if entry.floor), key=lambda entry: (-entry.merit, entry.label))
     couples = [couple for couple in combinations(systems, 2) if against == "all" or couple[0] is systems[0]]
     couples += [(floor, system) for floor in floors[:1] for system in systems]
     measure = entries[0].measure

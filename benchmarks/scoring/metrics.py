@@ -1,6 +1,7 @@
 """A metric is counts per sample and a function of their sum."""
 
 from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from scipy.special import softmax
 
 from datamodules.errors import UserError, unknown
 from datamodules.settings import TaskSettings
+from datamodules.text import flat_text, tokens
 
 Sample = Mapping[str, Any]
 Values = dict[str, np.ndarray]
@@ -23,6 +25,7 @@ def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
 class Scorer(ABC):
     names: ClassVar[tuple[str, ...]]
     formats: ClassVar[tuple[str, ...]]
+    higher_is_better: ClassVar[bool] = True
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = list(labels)
@@ -60,7 +63,7 @@ def _by_class(labels: Sequence[str], right: np.ndarray, predicted: np.ndarray, t
 
 
 class LabelF1(Scorer):
-    """The counts are a confusion matrix with one more column, for invalid answers.
+    """The counts are the right, predicted and true answers by label.
 
     An invalid answer is wrong and is no class of its own, so micro-F1 is the share of right answers.
     """
@@ -69,30 +72,33 @@ class LabelF1(Scorer):
 
     def __init__(self, labels: Sequence[str]) -> None:
         super().__init__(labels)
-        self.size = len(labels) * (len(labels) + 1)
+        self.size = 3 * len(labels)
+        self._places = {label: place for place, label in enumerate(labels)}
 
     def counts(self, sample: Sample) -> np.ndarray:
-        cells = np.zeros((len(self.labels), len(self.labels) + 1))
-        cells[
-            self.labels.index(sample["target"]),
-            self.labels.index(sample["prediction"]) if sample["valid"] else -1,
-        ] = 1
+        cells = np.zeros((3, len(self.labels)))
+        true = self._places[sample["target"]]
+        cells[2, true] = 1
+        if sample["valid"]:
+            cells[1, self._places[sample["prediction"]]] = 1
+            cells[0, true] = sample["prediction"] == sample["target"]
         return cells.ravel()
 
-    def _margins(self, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        cells = totals.reshape(*totals.shape[:-1], len(self.labels), -1)
-        return cells.diagonal(axis1=-2, axis2=-1), cells.sum(-2)[..., :-1], cells.sum(-1)
-
     def values(self, totals: np.ndarray) -> Values:
-        right, predicted, true = self._margins(totals)
+        """A label that is neither true nor predicted has no F1, so macro-F1 leaves it out, as scikit-learn does."""
+        right, predicted, true = np.split(totals, 3, axis=-1)
         return {
             "micro_f1": _ratio(right.sum(-1), true.sum(-1)),
-            "macro_f1": _ratio(2 * right, predicted + true).mean(-1),
+            "macro_f1": _ratio(_ratio(2 * right, predicted + true).sum(-1), (predicted + true > 1e-9).sum(-1)),
         }
 
     def details(self, totals: np.ndarray) -> dict[str, Any]:
-        confusion = totals.reshape(len(self.labels), -1).astype(int).tolist()
-        return {"by_class": _by_class(self.labels, *self._margins(totals)), "confusion": confusion}
+        return {"by_class": _by_class(self.labels, *totals.reshape(3, -1))}
+
+
+def confusion(labels: Sequence[str], pairs: Counter[tuple[str, str | None]]) -> list[list[int]]:
+    """Gives a row per true label, with a last column for invalid answers."""
+    return [[pairs[true, predicted] for predicted in (*labels, None)] for true in labels]
 
 
 class SpanF1(Scorer):
@@ -128,11 +134,6 @@ class SpanF1(Scorer):
 
 class Rouge(Scorer):
     names, formats = ("rouge1", "rougeL"), ("text",)
-    # A script that puts no spaces between words gives a token per character.
-    UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-    WORD = regex.compile(
-        rf"[{UNSPACED}]|[\p{{L}}\p{{N}}--[{UNSPACED}]][\p{{L}}\p{{N}}\p{{M}}--[{UNSPACED}]]*", regex.V1
-    )
 
     def __init__(self, labels: Sequence[str]) -> None:
         from rouge_score.rouge_scorer import RougeScorer
@@ -141,7 +142,7 @@ class Rouge(Scorer):
         self._scorer = RougeScorer(list(self.names), tokenizer=self)
 
     def tokenize(self, text: str) -> list[str]:
-        return self.WORD.findall(text.lower())
+        return tokens(text)
 
     def counts(self, sample: Sample) -> list[float]:
         scores = self._scorer.score(sample["target"], sample["prediction"])
@@ -152,13 +153,14 @@ class InventedNumbers(Scorer):
     """The share of outputs that state a number which no input field holds. Lower is better."""
 
     names, formats = ("invented_numbers",), ("text",)
+    higher_is_better = False
     NUMBER = regex.compile(r"[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])(?:\.[0-9]+)?|[0-9]+(?:\.[0-9]+)?")
 
     def _numbers(self, text: str) -> set[Decimal]:
         return {Decimal(number.replace(",", "")) for number in self.NUMBER.findall(text)}
 
     def counts(self, sample: Sample) -> list[float]:
-        given = " ".join(" ".join(value) if isinstance(value, list) else value for value in sample["inputs"].values())
+        given = " ".join(map(flat_text, sample["inputs"].values()))
         return [not self._numbers(sample["prediction"]) <= self._numbers(given), 1]
 
 
@@ -190,14 +192,21 @@ class QueryNdcg(Scorer):
     GAINS: ClassVar[dict[str, float]] = {"Exact": 1, "Substitute": 0.1, "Complement": 0.01, "Irrelevant": 0}
 
     def counts(self, sample: Sample) -> list[float]:
-        return self.group_counts([sample])
+        return self._query_counts([sample])
 
     def _expected(self, sample: Sample) -> float:
         if not sample["valid"] or sample["decoding"] == "free" or not sample["scores"]:
             return self.GAINS.get(sample["prediction"], 0)
         return float(softmax(list(sample["scores"].values())) @ [self.GAINS[label] for label in sample["scores"]])
 
-    def group_counts(self, samples: Sequence[Sample]) -> list[float]:
+    def group_counts(self, samples: Sequence[Sample]) -> np.ndarray:
+        """A group may hold several queries, such as those that differ only in punctuation."""
+        by_query = defaultdict(list)
+        for sample in samples:
+            by_query[sample["inputs"].get("query")].append(sample)
+        return np.sum([self._query_counts(products) for products in by_query.values()], axis=0)
+
+    def _query_counts(self, samples: Sequence[Sample]) -> list[float]:
         gains = np.array([self.GAINS[sample["target"]] for sample in samples], dtype=float)
         if len(samples) < 2 or not gains.any():  # There is nothing to put in order.
             return [0, 0]
@@ -213,12 +222,19 @@ KINDS = (Validity, LabelF1, SpanF1, Rouge, InventedNumbers, HitRate, TargetRank)
 SCORERS = {name: scorer for scorer in KINDS for name in scorer.names}
 
 
+def direction(metric: str) -> int:
+    """Gives 1 where more of the metric is better, and -1 where less is."""
+    return 1 if SCORERS.get(metric, Scorer).higher_is_better else -1
+
+
 class Measure:
     """All of a task's built-in metrics, over one vector of counts."""
 
-    def __init__(self, settings: TaskSettings) -> None:
+    def __init__(self, settings: TaskSettings, whole_groups: bool = False) -> None:
+        """Graded labels also get their ranking metric, but only for `whole_groups`, since thinning inflates it."""
         graded = set(settings.format.labels) == QueryNdcg.GAINS.keys()
-        self.names = list(dict.fromkeys([*settings.metrics, *QueryNdcg.names * graded, "valid_ratio"]))
+        ranking = QueryNdcg.names if graded and whole_groups else ()
+        self.names = list(dict.fromkeys([*settings.metrics, *ranking, "valid_ratio"]))
         scorers = SCORERS | ({"ndcg@10": QueryNdcg} if graded else {})
         for name in self.names:
             if name not in scorers:

@@ -1,13 +1,16 @@
 """Intervals and paired tests. Both take counts with a row per group, and resample whole groups."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import stdtrit
 
 from benchmarks.scoring.metrics import Values
 
 RESAMPLES, PERMUTATIONS = 2000, 10_000
+Counts: TypeAlias = np.ndarray | csr_array
 Estimate = dict[str, float]
 """`value`, and the `low` and `high` ends of its 95% interval."""
 
@@ -18,8 +21,8 @@ def _in_blocks(draws: int, groups: int) -> Iterator[int]:
     return (min(block, draws - start) for start in range(0, draws, block))
 
 
-def _resampled(counts: np.ndarray) -> np.ndarray:
-    random, groups = np.random.default_rng(0), len(counts)
+def _resampled(counts: Counts) -> np.ndarray:
+    random, groups = np.random.default_rng(0), counts.shape[0]
     totals = []
     for size in _in_blocks(RESAMPLES, groups):
         drawn = random.integers(groups, size=(size, groups)) + groups * np.arange(size)[:, None]
@@ -35,12 +38,12 @@ def _variance(resamples: np.ndarray, groups: int) -> float:
     return float(resamples.var()) * groups / max(groups - 1, 1)
 
 
-def estimates(counts: np.ndarray, values: Callable[[np.ndarray], Values]) -> dict[str, Estimate]:
+def estimates(counts: Counts, values: Callable[[np.ndarray], Values]) -> dict[str, Estimate]:
     """Wilson intervals, for the number of independent trials that would give the bootstrap's variance.
 
     Percentile intervals are too narrow for a few dozen groups, and have no width when all groups agree.
     """
-    groups, resamples = len(counts), values(_resampled(counts))
+    groups, resamples = counts.shape[0], values(_resampled(counts))
     result = {}
     for name, total in values(counts.sum(0)).items():
         value, variance = float(total), _variance(resamples[name], groups)
@@ -56,16 +59,17 @@ def estimates(counts: np.ndarray, values: Callable[[np.ndarray], Values]) -> dic
     return result
 
 
-def paired(first: np.ndarray, second: np.ndarray, metric: Callable[[np.ndarray], np.ndarray]) -> tuple[Estimate, float]:
+def paired(first: Counts, second: Counts, metric: Callable[[np.ndarray], np.ndarray]) -> tuple[Estimate, float]:
     """How far `second` is above `first`, and the two-sided p-value from swapping the systems within groups."""
-    groups, first_total, second_total = len(first), first.sum(0), second.sum(0)
+    groups, first_total, second_total = first.shape[0], first.sum(0), second.sum(0)
     difference = float(metric(second_total) - metric(first_total))
-    both = np.split(_resampled(np.hstack([first, second])), 2, axis=1)
+    both = [_resampled(counts) for counts in (first, second)]  # The draws are seeded, so both get the same.
     half = quantile(groups) * _variance(metric(both[1]) - metric(both[0]), groups) ** 0.5
 
     random, as_large = np.random.default_rng(1), 0
+    gaps = second - first
     for size in _in_blocks(PERMUTATIONS, groups):
-        moved = random.integers(2, size=(size, groups)).astype(float) @ (second - first)
+        moved = random.integers(2, size=(size, groups)).astype(float) @ gaps
         swapped = metric(second_total - moved) - metric(first_total + moved)
         as_large += int((np.abs(swapped) >= abs(difference) - 1e-12).sum())
     estimate = {"value": difference, "low": max(-1.0, difference - half), "high": min(1.0, difference + half)}

@@ -2,21 +2,23 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from benchmarks.layers import flattened
+from benchmarks.layers import Layer, flattened, validated
 from benchmarks.runs.folder import STUDY_INDEX, Results
-from benchmarks.scoring.metrics import Measure
+from benchmarks.scoring.metrics import SCORERS, Measure, direction
 from benchmarks.scoring.statistics import Estimate, estimates
 from benchmarks.scoring.tally import Key, Tally, key_of, tally
 from benchmarks.settings import OPERATIONAL_KEYS
 from datamodules.errors import UserError, first_line
+from datamodules.settings import TaskSettings
 
 QUESTION_KEYS = {"candidates", "negatives", "split", "seed_items", "test_on"}
 
@@ -53,17 +55,23 @@ class Entry:
         return self.tallies[0].measure
 
     @cached_property
-    def counts(self) -> np.ndarray:
-        return np.mean([counted.counts for counted in self.tallies], axis=0)
+    def counts(self) -> csr_array:
+        return sum(counted.counts for counted in self.tallies) / len(self.tallies)
 
     @cached_property
     def metrics(self) -> dict[str, Estimate]:
         stored = self.results[0]["metrics"] if len(self.results) == 1 else {}
-        return stored | estimates(self.counts, self.measure.values)
+        extras = {name: estimate for name, estimate in stored.items() if name not in SCORERS}
+        return estimates(self.counts, self.measure.values) | extras
 
     @property
     def headline(self) -> Estimate:
         return self.metrics[self.measure.names[0]]
+
+    @property
+    def merit(self) -> float:
+        """The headline, with the sign that makes more of it better."""
+        return direction(self.measure.names[0]) * self.headline["value"]
 
     def cost(self, name: str) -> float:
         return float(np.mean([result["cost"][name] for result in self.results]))
@@ -160,39 +168,68 @@ def _table_names(runs: Sequence[Labelled]) -> dict[tuple[Path, str], str]:
     return names
 
 
-def read_entries(runs: Sequence[Labelled]) -> dict[str, list[Entry]]:
-    """By table, with the floors last. Runs that were tested on different examples are refused."""
+def tallied(run: Results, changes: Callable[[Results, str], Layer], keys: set[Key] | None = None) -> dict[Key, Tally]:
+    """`changes` gives other metrics for a task. Extra ones are code, so a folder's own are not run again."""
+    tasks = {}
+    for name in run.settings.task:
+        asked = changes(run, name)
+        tasks[name] = validated(TaskSettings, run.settings.tasks[name].model_dump() | {"extra_metrics": []} | asked)
+        if tasks[name].format.kind == "label" and "ndcg@10" in asked.get("metrics", ()) and not run.whole_groups(name):
+            raise UserError(
+                f"{run.folder} tested only some products of each query, which inflates ndcg@10. "
+                "Run it with --limit all, or with ndcg@10 among its `metrics`."
+            )
+    samples = (sample for sample in run.samples() if keys is None or key_of(sample) in keys)
+    return tally(samples, tasks, list(filter(run.whole_groups, tasks)))
+
+
+def read_entries(runs: Sequence[Labelled], changes: Callable[[Results, str], Layer]) -> dict[str, list[Entry]]:
+    """Gives each table's entries, with the floors last. Runs that were tested on different examples are refused."""
     tables: dict[str, dict[tuple[str, str | None], Entry]] = {}
     names = _table_names(runs)
-    floors: set[tuple[str, Key]] = set()
+    scored_floors = set()
     for label, run, _ in runs:
-        results = {(names[run.folder, result["task"]], key_of(result)): result for result in run["results"]}
-        # Every run repeats the floors, and scoring them once is enough. A run of floors alone is paired by them.
-        if not all(result["floor"] for result in results.values()):
-            results = {place: result for place, result in results.items() if place not in floors}
-        floors |= {place for place, result in results.items() if result["floor"]}
-        wanted = {key for _, key in results}
-        tasks = {name: task.model_copy(update={"extra_metrics": []}) for name, task in run.settings.tasks.items()}
-        tallies = tally((sample for sample in run.samples() if key_of(sample) in wanted), tasks)
-        for (table_name, key), result in results.items():
-            table, counted = tables.setdefault(table_name, {}), tallies[key]
+        results = {}
+        for result in run["results"]:
+            table_name = names[run.folder, result["task"]]
+            scores = json.dumps([table_name, result["system"], result["metrics"]])
+            # Runs mostly repeat one another's floors. A run of floors alone is paired by them.
+            if not result["floor"] or scores not in scored_floors or run["results"][0]["floor"]:
+                results[key_of(result)] = (table_name, result)
+                scored_floors.add(scores)
+        tallies = tallied(run, changes, set(results))
+        for key, (table_name, result) in results.items():
+            table = tables.setdefault(table_name, {})
             if table:
-                _check_paired(next(iter(table.values())), run, counted)
+                _check_paired(next(iter(table.values())), run, tallies[key])
             name = f"{result['system']} (floor)" if result["floor"] else label
             entry = table.setdefault((name, result["decoding"]), Entry(name))
-            if not (result["floor"] and entry.results):
+            if result["floor"] and entry.results:
+                # With other training rows or seeds a floor differs, and its strongest form stands for it.
+                rival = Entry(name, [run], [result], [tallies[key]])
+                table[name, None] = max(entry, rival, key=lambda floor: (floor.merit, floor.runs[0].folder))
+            else:
                 entry.runs.append(run)
                 entry.results.append(result)
-                entry.tallies.append(counted)
+                entry.tallies.append(tallies[key])
     return {name: sorted(table.values(), key=lambda entry: entry.floor) for name, table in tables.items()}
 
 
 def _check_paired(entry: Entry, run: Results, counted: Tally) -> None:
-    first, both = entry.tallies[0], f"{entry.runs[0].folder} and {run.folder}"
-    if first.examples != counted.examples:
+    first = entry.tallies[0]
+    both = f"{entry.runs[0].folder} and {run.folder}"
+    if not first.pairs_with(counted):
+        keys = ("data", "limit", "locale", "columns", "data_version")
+        differing = [key for key in keys if getattr(first.settings, key) != getattr(counted.settings, key)]
+        differing += ["split_seed"] * (entry.runs[0].settings.split_seed != run.settings.split_seed)
+        cure = (
+            f"Run them with the same {', '.join(differing)}."
+            if differing
+            else "Their data changed between the runs, or a checkpoint's training rows were left out. Run them again."
+        )
         raise UserError(
             f"{both} were tested on different examples of {entry.task} ({first.n:,} and {counted.n:,} of them), "
-            "so they cannot be paired. Run them with the same --data, --limit, locale and split_seed."
+            f"so they cannot be paired. {cure}"
         )
     if (first.measure.names, first.settings.format) != (counted.measure.names, counted.settings.format):
         raise UserError(f"{both} differ in the metrics or labels of {entry.task}. Use the same.")

@@ -1,13 +1,14 @@
 """Samples, summed by group in one pass."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from benchmarks.scoring.extras import ExtraMetric, Row
-from benchmarks.scoring.metrics import Measure, Sample
+from benchmarks.scoring.metrics import Measure, Sample, confusion
 from benchmarks.scoring.statistics import estimates
 from datamodules.hashing import draw
 from datamodules.settings import TaskSettings
@@ -22,12 +23,18 @@ def key_of(record: Mapping[str, Any]) -> Key:
 
 
 class Tally:
-    def __init__(self, settings: TaskSettings) -> None:
-        self.settings, self.measure = settings, Measure(settings)
-        self.n, self.sums = 0, Counter[str]()
-        self.examples = 0
-        """A hash of the examples and their targets, whatever their order."""
-        self._groups: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(self.measure.size))
+    def __init__(self, settings: TaskSettings, whole_groups: bool) -> None:
+        self.settings = settings
+        self.measure = Measure(settings, whole_groups)
+        self.n = 0
+        self.sums = Counter[str]()
+        self._targets = 0
+        """A hash of the groups and their targets, whatever their order."""
+        self._inputs = Counter[str]()
+        """The same for each field that is not empty throughout."""
+        self._groups = defaultdict[str, Counter[int]](Counter)
+        """By group, its counts that are not zero. With many labels, nearly all are."""
+        self._answers = Counter[tuple[str, str | None]]()
         self._open: list[Sample] = []
         """The group being read. A run writes each group's samples together."""
         self._rows: list[Row] = []
@@ -35,42 +42,63 @@ class Tally:
     def add(self, sample: Sample) -> None:
         self.n += 1
         self.sums.update({name: sample.get(name, 0) for name in SUMMED})
-        self.examples += draw(repr([sample[name] for name in ("id", "group", "inputs", "target")]), 0)
+        seed = draw(repr([sample["group"], sample["target"]]), 0)
+        self._targets += seed
+        self._inputs.update({name: draw(repr(value), seed) for name, value in sample["inputs"].items() if value})
         if self._open and self._open[0]["group"] != sample["group"]:
             self._close_group()
         self._open.append(sample)
+        if self.settings.format.kind == "label":
+            self._answers[sample["target"], sample["prediction"] if sample["valid"] else None] += 1
         if self.settings.extra_metrics:
             self._rows.append((sample["group"], sample["prediction"], sample["target"]))
 
+    def pairs_with(self, other: "Tally") -> bool:
+        """Tells whether both were asked about the same examples. Their prompts may show different fields."""
+        shared = self._inputs.keys() & other._inputs.keys()
+        return self._targets == other._targets and all(self._inputs[name] == other._inputs[name] for name in shared)
+
     def _close_group(self) -> None:
         if self._open:
-            self._groups[self._open[0]["group"]] += self.measure.counts(self._open)
+            counts = self.measure.counts(self._open)
+            places = np.flatnonzero(counts)
+            self._groups[self._open[0]["group"]].update(
+                dict(zip(places.tolist(), counts[places].tolist(), strict=True))
+            )
             self._open = []
 
     @property
-    def counts(self) -> np.ndarray:
+    def counts(self) -> csr_array:
+        """A row per group."""
         self._close_group()
-        return np.stack([self._groups[group] for group in sorted(self._groups)])
+        rows = [self._groups[group] for group in sorted(self._groups)]
+        values = [value for row in rows for value in row.values()]
+        places = [place for row in rows for place in row]
+        return csr_array((values, places, np.cumsum([0, *map(len, rows)])), shape=(len(rows), self.measure.size))
 
     def scores(self) -> dict[str, Any]:
         counts = self.counts
         metrics = estimates(counts, self.measure.values)
         for name in self.settings.extra_metrics:
             metrics |= ExtraMetric(name, self.settings.format.labels).estimates(self._rows)
+        details = self.measure.details(counts.sum(0))
+        if self._answers and details:
+            details["confusion"] = confusion(self.settings.format.labels, self._answers)
         return {
             "n": self.n,
-            "groups": len(counts),
+            "groups": counts.shape[0],
             "metrics": metrics,
             "prompts_cut": self.sums["prompt_cut"],
             "outputs_at_limit": self.sums["hit_limit"],
-            **self.measure.details(counts.sum(0)),
+            **details,
         }
 
 
-def tally(samples: Iterable[Sample], tasks: Mapping[str, TaskSettings]) -> dict[Key, Tally]:
+def tally(samples: Iterable[Sample], tasks: Mapping[str, TaskSettings], whole: Collection[str]) -> dict[Key, Tally]:
+    """`whole` names the tasks in whose samples no group is thinned."""
     tallies: dict[Key, Tally] = {}
     for sample in samples:
         if (key := key_of(sample)) not in tallies:
-            tallies[key] = Tally(tasks[sample["task"]])
+            tallies[key] = Tally(tasks[sample["task"]], sample["task"] in whole)
         tallies[key].add(sample)
     return tallies

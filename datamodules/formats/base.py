@@ -27,6 +27,10 @@ class Format(ABC):
     def parse(self, fields: Fields, output: str) -> Parsed:
         """Read an output strictly."""
 
+    def completed(self, free: Any, constrained: Any) -> Any:
+        """Gives what a valid free answer stands as under constrained decoding."""
+        return free
+
     def options(self, fields: Fields) -> tuple[str, ...]:
         """Every legal answer, where they are few enough to be scored one by one."""
         return ()

@@ -25,13 +25,6 @@ def letters(count: int) -> tuple[str, ...]:
     return tuple(ascii_uppercase[:count])
 
 
-def by_score(fields: Fields, scores: Sequence[float]) -> list[str]:
-    """Candidates' ids, best first. A hash breaks ties, so equal scores give chance wherever the target stands."""
-    question = "/".join([*fields["context_ids"], *sorted(fields["candidate_ids"])])
-    seed, score_of = draw(question, 0), dict(zip(fields["candidate_ids"], scores, strict=True))
-    return sorted(score_of, key=lambda id_: (-score_of[id_], draw(id_, seed)))
-
-
 def picks(prediction: Any) -> list[str | None]:
     """A choice or a ranking as ids, best first. None is an invented title, or no answer."""
     return prediction if isinstance(prediction, list) else [prediction]
@@ -39,6 +32,16 @@ def picks(prediction: Any) -> list[str | None]:
 
 class ItemFormat(Format):
     """The target is an item's id."""
+
+    tie_fields = ("context", "candidates")
+    """The fields whose hash breaks ties. Titles leave a shop's ids without effect."""
+
+    def by_score(self, fields: Fields, scores: Sequence[float]) -> list[str]:
+        """Gives the candidates' ids, best first. Equal scores give chance, wherever the target stands."""
+        context, names = (fields[key] for key in self.tie_fields)
+        seed = draw("/".join([*context, *sorted(names)]), 0)
+        places = sorted(range(len(names)), key=lambda place: (-scores[place], draw(names[place], seed)))
+        return [fields["candidate_ids"][place] for place in places]
 
     @abstractmethod
     def from_scores(self, fields: Fields, scores: Sequence[float]) -> Any:
@@ -60,7 +63,7 @@ class Choice(ItemFormat):
         return letters(len(fields["candidates"]))
 
     def from_scores(self, fields: Fields, scores: Sequence[float]) -> str:
-        return by_score(fields, scores)[0]
+        return self.by_score(fields, scores)[0]
 
 
 class Ranking(ItemFormat):
@@ -77,6 +80,10 @@ class Ranking(ItemFormat):
         ]
         return Parsed(ranking, True) if any(id_ is not None for id_ in ranking) else Parsed([], False)
 
+    def completed(self, free: list[str | None], constrained: list[str]) -> list[str]:
+        """The candidates that the free answer names keep their order, and the others follow."""
+        return list(dict.fromkeys(id_ for id_ in [*free, *constrained] if id_ is not None))
+
     def continuations(self, fields: Fields, written: Sequence[str]) -> tuple[str, ...]:
         number, title_is_next = divmod(len(written), 2)
         if title_is_next:
@@ -87,7 +94,7 @@ class Ranking(ItemFormat):
         return sum(size((f"{n + 1}.",), n == 0) + size((line,), False) for n, line in enumerate(_lines(fields)))
 
     def from_scores(self, fields: Fields, scores: Sequence[float]) -> list[str]:
-        return by_score(fields, scores)
+        return self.by_score(fields, scores)
 
 
 def _lines(fields: Fields) -> list[str]:

@@ -13,7 +13,9 @@ QUOTED = re.compile(r""""((?:[^"\\\n]|\\.)*)"|(?<!\w)'((?:[^'\\\n]|\\.|'(?=\w))*
 QUOTED_LINE = re.compile(r"""\s*(["'“].*["'”]),?\s*""")
 ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
 REMARK = re.compile(r"""\s[-\u2013\u2014]\s|:\s|\s\(|\*\*|["”]|\.\s""")
-LONGEST_ENTRY, LEAST_LIKENESS = 600, 0.9
+CLOSED = re.compile(r"""\*\*|["”]|\.\.\.|…""")
+LONGEST_ENTRY = 600
+LEAST_LIKENESS = 0.8
 
 
 def read_ranking(output: str, titles: Sequence[str]) -> list[int | None]:
@@ -91,7 +93,9 @@ def _resolve(entry: str, keys: dict[str, int]) -> int | None:
     heads = [title_key(entry), *reversed(heads)]
     if exact := next((head for head in heads if head in keys), None):
         return keys[exact]
-    for head in heads:
+    # The part before a dash may be only a brand, so a title counts as shortened only where it clearly ends.
+    closed = [title_key(entry[: match.start()]) for match in CLOSED.finditer(entry)]
+    for head in [heads[0], *reversed(closed)]:
         if len(found := _shortened(head, keys)) == 1:
             return keys[found[0]]
     found = [key for key in keys if _misspelt(heads[0], key)]
@@ -99,11 +103,12 @@ def _resolve(entry: str, keys: dict[str, int]) -> int | None:
 
 
 def _shortened(head: str, keys: dict[str, int]) -> list[str]:
-    """Titles that begin with these words, or else hold them all in this order."""
+    """Gives the titles that begin with these words, or else hold them all in this order."""
     words = head.split()
     if len(words) < 2 and len(head) < 12:
         return []
-    starts = [key for key in keys if key.startswith(head)]
+    # An output may be cut off within a word, but 2 is not the start of 20.
+    starts = [key for key in keys if key.startswith(f"{head} " if head[-1].isdigit() else head)]
     return starts or [key for key in keys if len(words) > 2 and _holds(key.split(), words)]
 
 
@@ -113,7 +118,16 @@ def _holds(title: list[str], words: list[str]) -> bool:
 
 
 def _misspelt(head: str, key: str) -> bool:
-    """Another number means another product, however like the rest."""
-    matcher = SequenceMatcher(None, head, key, autojunk=False)
-    close = matcher.real_quick_ratio() >= LEAST_LIKENESS and matcher.quick_ratio() >= LEAST_LIKENESS
-    return close and matcher.ratio() >= LEAST_LIKENESS and set(re.findall(r"\d+", head)) <= set(re.findall(r"\d+", key))
+    """Another word or number means another product, however like the rest."""
+    if head.replace(" ", "") == key.replace(" ", ""):
+        return re.findall(r"\d+", head) == re.findall(r"\d+", key)
+    written = head.split()
+    right = key.split()
+    return len(written) == len(right) > 1 and all(map(_same_word, written, right))
+
+
+def _same_word(written: str, right: str) -> bool:
+    if written == right:
+        return True
+    long_words = (written + right).isalpha() and min(len(written), len(right)) > 3
+    return long_words and written[0] == right[0] and SequenceMatcher(None, written, right).ratio() >= LEAST_LIKENESS

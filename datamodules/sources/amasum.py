@@ -10,11 +10,14 @@ from typing import Any
 import pandas as pd
 
 from datamodules.errors import UserError, first_line
+from datamodules.files.derived import derived_table
 from datamodules.files.fetch import Remote, fetch
-from datamodules.files.tables import READERS
+from datamodules.files.table_formats import READERS
+from datamodules.hashing import digest
 from datamodules.sources.base import Row, Source
 from datamodules.sources.cleaning import one_line
 from datamodules.sources.layouts import REVIEWS
+from datamodules.text import twin_key
 
 ARCHIVE = Remote(
     "https://abrazinskas.s3.eu-west-1.amazonaws.com/downloads/projects/selsum/data/raw_min_10_max_100_revs.zip"
@@ -69,7 +72,17 @@ class AmaSum(Source):
             (f"{path.parent.name}-{path.stem}", path.stem, SPLITS[path.parent.name], path.stem, path)
             for path in self._files
         ]
-        return pd.DataFrame(rows, columns=["id", "group", "split", "item", "file"]).drop_duplicates("id")
+        index = pd.DataFrame(rows, columns=["id", "group", "split", "item", "file"]).drop_duplicates("id")
+        self.account.unit = "products"
+        if self.settings.data_version == 1:
+            return index
+
+        def verdicts() -> pd.DataFrame:
+            keys = [(id_, digest(twin_key(verdict))) for id_, _, verdict in self.read(index)]
+            return pd.DataFrame(keys, columns=["id", "content"])
+
+        # Variants of a product have their own ids and one verdict.
+        return index.merge(derived_table(self.slow_files(), "verdicts", verdicts), on="id")
 
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:
         for row in rows.itertuples():

@@ -7,6 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from datamodules import splits
+from datamodules.account import Account
 from datamodules.errors import UserError
 from datamodules.examples import Fields
 from datamodules.settings import TaskSettings
@@ -20,13 +22,18 @@ class Source(ABC):
 
     demo_part = "text"
     split_seed = 0
-    as_table = "datamodules.sources.table:Layout"
+    as_table = "datamodules.sources.layout:Layout"
     """What reads this task from one plain table: a `Layout`, or another `Source`."""
+    from_table = False
+    """Whether it reads a shop's own table, whose ids are arbitrary and must decide nothing."""
+    split_kinds: tuple[str, ...] = ("published",)
+    """The values of the setting `split` that it can act on."""
 
     def __init__(self, settings: TaskSettings) -> None:
         self.settings = settings
         self.counts: dict[str, int] = {}
-        """What was found, missing or left out, to be reported."""
+        """What else was found or missing, to be reported."""
+        self.account = Account()
         if settings.data == "official":
             self.path = self.download()
         elif settings.data == "demo":
@@ -48,6 +55,13 @@ class Source(ABC):
     def reads_as_table(cls, file: Path) -> bool:
         """A source of the user's own reads its files itself."""
         return cls.as_table != Source.as_table
+
+    def pools(self, index: pd.DataFrame) -> dict[str, pd.DataFrame]:
+        """Gives the usable rows of each split."""
+        pools = splits.pools(index, self.split_seed)
+        if "content" in index and self.settings.data_version > 1:
+            pools["train"] = splits.without(pools["train"], "content", pools["validation"]["content"])
+        return pools
 
     def slow_files(self) -> list[Path]:
         """Files so large that the rows chosen from them are worth caching."""

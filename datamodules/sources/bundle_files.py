@@ -32,6 +32,8 @@ class Bundle(NamedTuple):
     items: np.ndarray
     given: int = 0
     """How many of the items, from the first on, the publisher gives as input."""
+    key: str | None = None
+    """What stands in for its name wherever something is drawn."""
 
 
 def download(dataset: str) -> Path:

@@ -20,7 +20,10 @@ from datamodules.sources.questions import WHOLE, Questions
 
 
 class Bundles(Questions):
-    demo_part, as_table = "bundles", "datamodules.sources.orders:OrderBundles"
+    demo_part = "bundles"
+    as_table = "datamodules.sources.order_bundles:OrderBundles"
+    split_kinds: tuple[str, ...] = ("published", "random", "cold")
+    questions_per_bundle: int | None = None
 
     def download(self) -> Path:
         if not self.settings.dataset:
@@ -46,16 +49,27 @@ class Bundles(Questions):
             list(train),
             histories=False,
         )
-        self.counts["bundles left out"] = len(self._every) - len(self._bundles)
+        self._count_left_out()
         if self.path.is_dir():
             self._add_extras(folder, count)
-        rows = [
-            (f"{name}/{items.ids[target]}", name, bundle.split, name, target)
-            for name, bundle in self._bundles.items()
-            for target in bundle.items[bundle.given :].tolist()
-        ]
-        rows += [(name, name, WHOLE, name, -1) for name in train]
-        return pd.DataFrame(rows, columns=["id", "group", "split", "basket", "target"]).assign(item=None)
+        rows = []
+        for name, bundle in self._bundles.items():
+            for target in bundle.items[bundle.given :][: self.questions_per_bundle].tolist():
+                id_ = f"{name}/{items.ids[target]}"
+                key = f"{bundle.key}/{target}" if bundle.key else id_
+                rows.append((id_, key, name, bundle.split, name, target))
+        rows += [(name, self._bundles[name].key or name, name, WHOLE, name, -1) for name in train]
+        return pd.DataFrame(rows, columns=["id", "id_key", "group", "split", "basket", "target"]).assign(item=None)
+
+    def _count_left_out(self) -> None:
+        """A table's account is in its rows, and a folder's in bundles."""
+        if not self.from_table:
+            self.account.unit = "bundles"
+            self.account.read = len(self._every)
+        for name, bundle in self._every.items():
+            if name not in self._bundles:
+                reason = "that would warm a cold split" if len(bundle.items) > 1 else "with a single item"
+                self.account.leave_out(reason, len(bundle.items) if self.from_table else 1, intended=True)
 
     def _add_extras(self, folder: Path, count: int) -> None:
         catalogue, users = self.catalogue, folder / bundle_files.USERS
@@ -67,24 +81,34 @@ class Bundles(Questions):
             catalogue.users = cache(lambda: incidence(*read_id_lines(users, count)[1:], count))
 
     def _split(self, bundles: dict[str, Bundle], count: int) -> dict[str, Bundle]:
-        sets, splits = {name: bundle.items for name, bundle in bundles.items()}, {own.split for own in bundles.values()}
+        name_of = {bundle.key or name: name for name, bundle in bundles.items()}
+        sets = {key: bundles[name].items for key, name in name_of.items()}
+        splits = {bundle.split for bundle in bundles.values()}
         if self.settings.split == "cold":
             split_of = cold_split(sets, count, self.split_seed)
         elif self.settings.split == "random" or splits == {None}:
+            self.account.split = "at random, 8:1:1"
             split_of = random_split(sets, self.split_seed)
         else:
-            split_of = {name: str(bundle.split) for name, bundle in bundles.items()}
+            split_of = {key: str(bundles[name].split) for key, name in name_of.items()}
             if "validation" not in splits:
-                spare = random_split({name: sets[name] for name in sets if split_of[name] == "train"}, self.split_seed)
-                split_of |= {name: split for name, split in spare.items() if split == "validation"}
-        return {name: self._asked(name, bundles[name], split_of[name]) for name in sorted(split_of)}
+                spare = random_split({key: sets[key] for key in sets if split_of[key] == "train"}, self.split_seed)
+                split_of |= {key: split for key, split in spare.items() if split == "validation"}
+        return {name_of[key]: self._asked(key, bundles[name_of[key]], split_of[key]) for key in sorted(split_of)}
 
-    def _asked(self, name: str, bundle: Bundle, split: str) -> Bundle:
+    def _asked(self, key: str, bundle: Bundle, split: str) -> Bundle:
         """Where the publisher has not said which items are given, a random half is."""
         if bundle.given and self.settings.split == "published":
             return bundle
-        items = np.random.default_rng(draw(name, self.split_seed)).permutation(np.sort(bundle.items))
-        return Bundle(split, items, len(items) // 2)
+        items = np.random.default_rng(draw(key, self.split_seed)).permutation(np.sort(bundle.items))
+        return Bundle(split, items, len(items) // 2, bundle.key)
+
+    def occasion(self, basket: str, target: int) -> str:
+        titles = sorted(self.catalogue.titles[item] for item in self._bundles[basket].items)
+        return "\n".join([basket, *titles])
+
+    def training_occasions(self, questions: pd.DataFrame) -> list[str]:
+        return [self.occasion(name, -1) for name in self.catalogue.basket_names]
 
     def given(self, basket: str, split: str, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         bundle = self._bundles[basket]

@@ -7,8 +7,11 @@ from typing import Any
 
 from datamodules.errors import UserError
 from datamodules.settings import TaskSettings
+from datamodules.sources import version1
 from datamodules.sources.base import Source
-from datamodules.sources.table import Layout, TableSource
+from datamodules.sources.layout import Layout
+from datamodules.sources.order_lines import order_tables
+from datamodules.sources.table import TableSource
 
 
 def named_class(name: str) -> Any:
@@ -25,9 +28,42 @@ def table_layout(settings: TaskSettings) -> Layout:
     return named_class(named_class(settings.source).as_table)(settings)
 
 
+def _table_reader(settings: TaskSettings) -> Any:
+    """Gives the class of a `Layout` or a `Source`, or None if the data is not a plain table."""
+    kind = named_class(settings.source)
+    path = Path(settings.data)
+    if kind is TableSource or (path.is_absolute() and path.is_file() and kind.reads_as_table(path)):
+        return named_class(kind.as_table)
+    return None
+
+
+def is_table(settings: TaskSettings) -> bool:
+    return _table_reader(settings) is not None
+
+
+def default_split(settings: TaskSettings) -> str:
+    """Orders with times are split by time, unless a column splits the bundles."""
+    reader = _table_reader(settings)
+    if not (reader and issubclass(reader, Source) and "time" in reader.split_kinds) or settings.data_version == 1:
+        return "published"
+    if settings.format.kind == "ranking":
+        return "time"
+    headers = order_tables(settings, ["order"])[0].columns()
+    return "time" if "time" in headers and "split" not in headers else "published"
+
+
 def open_source(settings: TaskSettings) -> Source:
-    kind, path = named_class(settings.source), Path(settings.data)
-    if kind is TableSource or not (path.is_absolute() and path.is_file() and kind.reads_as_table(path)):
-        return kind(settings)
-    reader = named_class(kind.as_table)(settings)
-    return reader if isinstance(reader, Source) else TableSource(settings, reader)
+    reader = _table_reader(settings)
+    arguments = [settings]
+    if reader and issubclass(reader, Layout):
+        arguments.append(reader(settings))
+        reader = TableSource
+    kind = reader or named_class(settings.source)
+    if settings.data_version == 1:
+        return version1.READERS.get(kind, kind)(*arguments)
+    if settings.split not in kind.split_kinds:
+        raise UserError(
+            f"The data in {settings.data} cannot be split as split={settings.split} asks. "
+            f"Choose from: {', '.join(kind.split_kinds)}."
+        )
+    return kind(*arguments)

@@ -24,7 +24,8 @@ EARLIER = "/earlier"
 class Histories(Questions):
     """A user's last purchase is the test question, and the one before it the training question."""
 
-    demo_part, as_table = "histories", "datamodules.sources.orders:OrderHistories"
+    demo_part = "histories"
+    as_table = "datamodules.sources.order_histories:OrderHistories"
 
     def download(self) -> Path:
         if not (category := self.settings.dataset):
@@ -60,7 +61,6 @@ class Histories(Questions):
             [user + EARLIER for user in histories],
             histories=True,
         )
-        self.counts["items left out for lack of a title"] = len(bought) - len(ids)
         rows = [
             (user + suffix, user + suffix, split, user, items[-back])
             for split, suffix, back in (("test", "", 1), ("train", EARLIER, 2))
@@ -72,12 +72,18 @@ class Histories(Questions):
     def _ordered(self, purchases: pd.DataFrame, ids: list[str]) -> dict[str, np.ndarray]:
         """A hash breaks ties in time, so the order of the file does not matter. A repeat counts at its latest."""
         rows = purchases.assign(number=pd.Index(ids).get_indexer(purchases["item"])).query("number >= 0")
+        self.account.unit = "purchases"
+        self.account.read = len(purchases)
+        self.account.leave_out("of items without a title", len(purchases) - len(rows))
+        self.account.leave_out("that a later one repeats", rows.duplicated(["user", "number"]).sum(), intended=True)
         ties = [
             draw(f"{user}/{item}", 0) for user, item in zip(rows["user"].tolist(), rows["item"].tolist(), strict=True)
         ]
         rows = (
             rows.assign(tie=ties).sort_values(["user", "time", "tie"]).drop_duplicates(["user", "number"], keep="last")
         )
+        tied = rows.duplicated(["user", "time"]) & ~rows.duplicated("user", keep="last")
+        self.counts["users whose last purchase has the same time as one in their history"] = int(tied.sum())
         firsts = np.flatnonzero(~rows["user"].duplicated().to_numpy())
         return dict(
             zip(rows["user"].iloc[firsts].tolist(), np.split(rows["number"].to_numpy(), firsts[1:]), strict=True)
@@ -93,10 +99,10 @@ class Histories(Questions):
         """Rec-GPT4V counts only the users that it tests."""
         users = (group if group in self._histories else group.removesuffix(EARLIER) for group in tested)
         sample = [self._histories[user] for user in users]
-        return [_figures("all users", list(self._histories.values())), _figures("tested users", sample)]
+        return [history_figures("all users", list(self._histories.values())), history_figures("tested users", sample)]
 
 
-def _figures(name: str, histories: list[np.ndarray]) -> dict[str, Any]:
+def history_figures(name: str, histories: list[np.ndarray]) -> dict[str, Any]:
     bought = np.concatenate(histories)
     items = len(np.unique(bought))
     sparsity = 100 - 100 * len(bought) / len(histories) / items

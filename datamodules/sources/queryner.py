@@ -13,6 +13,7 @@ from datamodules.formats import Tags
 from datamodules.sources.base import Row, Source
 from datamodules.sources.cleaning import one_line
 from datamodules.splits import SPLITS
+from datamodules.text import twin_key
 
 HOME = "https://huggingface.co/datasets/bltlab/queryner/resolve/f2f9173d14243496dbcf017a9dc2ded74989a45e/data"
 
@@ -29,7 +30,8 @@ class QueryNer(Source):
             for split in SPLITS
             for number, (tokens, tags) in enumerate(self._queries(find_file(self.path, f"{split}-*.parquet")))
         ]
-        return pd.DataFrame(rows, columns=["id", "group", "split", "item", "tokens", "tags"])
+        index = pd.DataFrame(rows, columns=["id", "group", "split", "item", "tokens", "tags"])
+        return index.assign(content=index["group"].map(twin_key)) if self.settings.data_version > 1 else index
 
     def _queries(self, path: Path) -> Iterator[tuple[list[str], list[str]]]:
         table = Parquet(path, ["tokens", "ner_tags"])
@@ -45,8 +47,11 @@ class QueryNer(Source):
                 raise UserError(
                     f"{path}, row {number}: unknown tag '{stray[0]}'. Mend it, or add its type to format.labels."
                 )
+            self.account.read += 1
             if tokens:
                 yield tokens, [spellings[tag.lower()] for tag in tags]
+            else:
+                self.account.leave_out("without a word")
 
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:
         for row in rows.itertuples():

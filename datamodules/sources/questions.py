@@ -38,15 +38,27 @@ class Questions(Source):
     def given(self, basket: str, split: str, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The items that a question shows, and all that may not be its negatives."""
 
+    def occasion(self, basket: str, target: int) -> str:
+        """Names the purchase or the bundle that a question asks about, however the data is split."""
+        return f"{basket}/{self.catalogue.ids[target]}"
+
+    def training_occasions(self, questions: pd.DataFrame) -> list[str]:
+        """Names what a system has seen once it has learnt from these training questions and the baskets."""
+        return list(map(self.occasion, questions["basket"], questions["target"]))
+
+    def validation_in_baskets(self) -> bool:
+        """Tells whether a training basket may hold the target of a validation question."""
+        return True
+
     def pool(self, training: bool) -> np.ndarray:
         """The items that may be negatives."""
         return np.arange(len(self.catalogue.ids))
 
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:
         settings, catalogue = self.settings, self.catalogue
-        drawer = cache(lambda training: Candidates(catalogue, self.pool(training), settings.negatives, self.items_file))
+        drawer = cache(lambda training: Candidates(catalogue, self.pool(training), settings, self.items_file, training))
         for row in rows.itertuples():
-            random = np.random.default_rng(draw(row.id, self.split_seed))
+            random = np.random.default_rng(draw(getattr(row, "id_key", row.id), self.split_seed))
             context, owned = self.given(row.basket, row.split, random)
             if row.split == WHOLE:
                 yield row.id, item_fields(catalogue, owned.tolist(), []), None

@@ -13,7 +13,7 @@ from datamodules.examples import Fields
 from datamodules.files.fetch import Remote, fetch
 from datamodules.files.parquet import Parquet, find_file
 from datamodules.sources.base import Source
-from datamodules.sources.cleaning import one_line, without_markup
+from datamodules.sources.cleaning import CLEANERS, one_line
 from datamodules.sources.columns import SPLITS
 
 HOME = "https://github.com/amazon-science/esci-data/raw/main/shopping_queries_dataset"
@@ -55,7 +55,11 @@ class ShoppingQueries(Source):
         table = Parquet(self.examples_path, [*wanted, "product_locale", "large_version"]).read()
         locales = pc.utf8_lower(_text(table["product_locale"]))
         in_task = pc.is_in(pc.utf8_lower(_text(table["large_version"])), pa.array(["1", "true"]))
-        table = table.filter(pc.and_(pc.equal(locales, self.settings.locale), in_task))
+        in_locale = pc.fill_null(pc.equal(locales, self.settings.locale), False)
+        self.account.read = len(table)
+        self.account.leave_out("of another locale", len(table) - len(table.filter(in_locale)))
+        self.account.leave_out("outside task 2", len(table.filter(pc.and_not(in_locale, in_task))))
+        table = table.filter(pc.and_(in_locale, in_task))
         if not len(table):
             raise UserError(
                 f"{self.examples_path} has no row with locale '{self.settings.locale}' and large_version 1. "
@@ -94,12 +98,13 @@ class ShoppingQueries(Source):
             )
 
 
-def fields_of(product: dict[str, Any]) -> Fields:
-    bullets = map(without_markup, str(product["product_bullet_point"] or "").splitlines())
+def fields_of(product: dict[str, Any], data_version: int) -> Fields:
+    clean = CLEANERS[data_version]
+    bullets = map(clean, str(product["product_bullet_point"] or "").splitlines())
     return {
         "title": one_line(product["product_title"]),
         "brand": one_line(product["product_brand"]),
         "color": one_line(product["product_color"]),
         "bullets": [bullet for bullet in bullets if bullet],
-        "description": without_markup(product["product_description"]),
+        "description": clean(product["product_description"]),
     }

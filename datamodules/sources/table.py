@@ -1,96 +1,32 @@
 """A label, tags or text task from one plain table."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
+from datamodules import splits
 from datamodules.errors import UserError
-from datamodules.examples import Fields
-from datamodules.files.tables import Cell, Table
-from datamodules.formats import Tags
+from datamodules.files.tables import Table
 from datamodules.hashing import digest, draw
-from datamodules.prompts import fields_in
 from datamodules.settings import TaskSettings
 from datamodules.sources.base import Row, Source
-from datamodules.sources.columns import check_mapping, listed, open_table, split_of, text
+from datamodules.sources.columns import split_of, text, times_of
+from datamodules.sources.layout import Layout
+from datamodules.text import plain_words, twin_key
 
 TEST_SHARE = 0.2
-Cells = dict[str, Cell]
-
-
-class Layout:
-    """How a task's rows become fields and targets. This one takes the fields that the prompt names."""
-
-    targets: ClassVar[tuple[str, ...]] = ()
-    optional: ClassVar[tuple[str, ...]] = ()
-
-    def __init__(self, settings: TaskSettings) -> None:
-        self.settings, self.kind = settings, settings.format.kind
-        named = list(dict.fromkeys(name for line in settings.prompt.input for name in sorted(fields_in(line))))
-        self.fields = list(dict.fromkeys([*named, *self.optional]))
-        self.required = [name for name in named if name not in self.optional]
-        self.words = next(iter(named), "")
-        """For tags: the field whose words are tagged."""
-        legal = Tags(settings.format.labels).tags if self.kind == "tags" else settings.format.labels
-        self.spelt = {label.casefold(): label for label in legal}
-
-    def table(self, path: Path, with_target: bool = True) -> Table:
-        optional = [*self.fields, "id", "group", "split", "item", "votes", "locale", "target"]
-        more = {"target": self.targets or ("label", "tags", "answer"), "query": ("tokens",) * (self.kind == "tags")}
-        table = open_table(path, self.settings.columns, [*self.required, *["target"] * with_target], optional, more)
-        if with_target:
-            check_mapping(self.settings.columns, table)
-        return table
-
-    def rows(self, table: Table) -> Iterable[tuple[int, Cells]]:
-        """A row per example."""
-        return table
-
-    def benchmark_rows(self, table: Table) -> Iterable[tuple[int, Cells]]:
-        """Those to train and test on. `predict` answers all."""
-        return self.rows(table)
-
-    def fields_of(self, cells: Cells) -> Fields:
-        own = {name: cells.get(name, "") for name in self.fields}
-        fields: Fields = {
-            name: listed(cell, "") if isinstance(cell, list) else text(cell) for name, cell in own.items()
-        }
-        if self.kind == "tags":
-            tokens = listed(own[self.words], r"\s+")
-            fields |= {self.words: " ".join(tokens), "tokens": tokens}
-        return fields
-
-    def group_of(self, fields: Fields, target: Any) -> str | None:
-        """None stands for the example's content, so that repeats stay together."""
-        return None
-
-    def target_of(self, fields: Fields, cell: Cell) -> Any:
-        """Raises ValueError with the cause."""
-        if self.kind == "text":
-            return text(cell)
-        names = listed(cell, r"[\s,]+") if self.kind == "tags" else [text(cell)]
-        if stray := [name for name in names if name.casefold() not in self.spelt]:
-            raise ValueError(
-                f"'{stray[0]}' is not one of {', '.join(self.settings.format.labels)}. Mend it, "
-                "or add it to format.labels."
-            )
-        if self.kind == "tags" and len(names) != len(fields["tokens"]):
-            raise ValueError(f"it has {len(fields['tokens'])} words and {len(names)} tags. Give each word one tag.")
-        spelt = [self.spelt[name.casefold()] for name in names]
-        return spelt if self.kind == "tags" else spelt[0]
-
-    def labels_in(self, path: Path) -> list[str]:
-        """Each in its most common spelling."""
-        cells = (row["target"] for _, row in self.table(path))
-        tags = (tag[2:] for cell in cells for tag in listed(cell, r"[\s,]+"))
-        counts = Counter(filter(None, tags if self.kind == "tags" else map(text, cells)))
-        return sorted({name.casefold(): name for name, _ in reversed(counts.most_common())}.values())
+TARGET_COLUMNS = {"label": "label", "tags": "tags", "text": "answer"}
+"""By kind of answer, the column of the index in which floors find the targets."""
 
 
 class TableSource(Source):
+    from_table = True
+    split_kinds = ("published", "random", "time")
+
     def __init__(self, settings: TaskSettings, layout: Layout | None = None) -> None:
         if settings.data in ("demo", "official"):
             raise UserError(f"A task of your own has no {settings.data} data. Give it a table with --data FILE.")
@@ -101,45 +37,122 @@ class TableSource(Source):
         raise NotImplementedError
 
     def index(self) -> pd.DataFrame:
-        table, layout, left_out = self.layout.table(self.path), self.layout, Counter[str]()
-        self._rows: dict[str, tuple[Fields, Any]] = {}
-        index = []
-        for count, (number, cells) in enumerate(layout.benchmark_rows(table), start=1):
-            fields = layout.fields_of(cells)
-            if layout.kind == "text" and not text(cells["target"]):
-                left_out["rows left out for lack of a target"] += 1
-                continue
-            if not any(fields[name] for name in layout.required or layout.fields):
-                raise table.error(
-                    number, f"'{(layout.required or layout.fields)[0]}' is empty. Fill or remove the row."
-                )
-            try:
-                target = layout.target_of(fields, cells["target"])
-            except ValueError as error:
-                raise table.error(number, str(error)) from None
-            if not (id_ := text(cells.get("id", str(count)))):
-                raise table.error(number, "the id is empty. Fill it, or remove the column.")
-            if id_ in self._rows:
-                if self._rows[id_] != (fields, target):
-                    raise table.error(number, f"an earlier row has the id '{id_}' too. Give each row its own.")
-                left_out["repeated rows counted once"] += 1
-                continue
-            self._rows[id_], content = (fields, target), digest(str(fields).casefold())
-            group = text(cells.get("group")) or layout.group_of(fields, target) or content
-            split = split_of(table, number, cells["split"]) if "split" in cells else None
-            index.append((id_, group, split, text(cells.get("item")) or None, content, target, fields.get("tokens")))
-        for name in layout.required:
-            if self._rows and not any(fields[name] for fields, _ in self._rows.values()):
+        table = self.layout.labelled_table(self.path)
+        self.account.columns = dict.fromkeys(self.layout.named) | table.headers
+        if subject := self.layout.subject_header(table):
+            table.spellings["(subject)"] = [subject]
+        rows = pd.DataFrame(self._usable_rows(table), dtype=object)
+        self.account.read = self.account.left_out.total() + (rows["lines"].sum() if len(rows) else 0)
+        self.account.check(self.path, self.settings.max_left_out)
+        for name in self.layout.required:
+            if not any(fields[name] for fields in rows["fields"]):
                 raise UserError(f"{self.path}: '{name}' is empty in every row. Fill it, or take it out of the prompt.")
-        self.counts |= left_out
-        answer = {"label": "label", "tags": "tags", "text": "answer"}[layout.kind]
-        rows = pd.DataFrame(index, columns=["id", "group", "split", "item", "content", answer, "tokens"])
+        rows = self.grouped(rows)
         self.counts["rows with the same input as another"] = int(rows["content"].duplicated().sum())
-        if rows["split"].isna().all():
-            groups = sorted(set(rows["group"]), key=lambda group: draw(f"test/{group}", self.split_seed))
-            test = set(groups[: max(1, round(TEST_SHARE * len(groups)))])
-            rows["split"] = ["test" if group in test else "train" for group in rows["group"]]
+        if self.settings.split == "time":
+            rows["split"] = self._split_by_time(rows, table)
+        elif rows["split"].isna().all():
+            rows["split"] = self._random_split(rows, subject)
+        rows["tokens"] = [fields.get("tokens") for fields in rows["fields"]]
+        rows[TARGET_COLUMNS[self.layout.kind]] = rows["target"]
         return rows
 
+    def _usable_rows(self, table: Table) -> Iterator[dict[str, object]]:
+        layout = self.layout
+        by_id: dict[str, object] = {}
+        for place, (numbers, cells) in enumerate(layout.benchmark_rows(table, self.account), start=1):
+            fields = layout.fields_of(cells)
+            if not layout.has_input(fields):
+                self.account.leave_out(f"without a {(layout.required or layout.fields)[0]}", len(numbers))
+                continue
+            try:
+                target = layout.target_of(fields, cells["target"]) if cells["target"] else None
+            except ValueError as error:
+                raise table.error(numbers[0], str(error)) from None
+            if not target:
+                self.account.leave_out("without a target", len(numbers))
+                continue
+            if id_ := text(cells.get("id")):
+                if id_ in by_id:
+                    if by_id[id_] != (fields, target):
+                        raise table.error(numbers[0], f"an earlier row has the id '{id_}' too. Give each row its own.")
+                    self.account.leave_out("that repeat another row and its id", len(numbers), intended=True)
+                    continue
+                by_id[id_] = (fields, target)
+            given_split = "split" in table.headers and self.settings.split == "published"
+            yield {
+                "id": id_,
+                "place": place,
+                "number": numbers[0],
+                "lines": len(numbers),
+                "group": text(cells.get("group")),
+                "split": split_of(table, numbers[0], cells.get("split", "")) if given_split else None,
+                "item": text(cells.get("item")) or None,
+                "time": text(cells.get("time")),
+                "subject": text(cells.get(layout.subject or "(subject)")) or layout.prompt_text(fields),
+                "fields": fields,
+                "target": target,
+            }
+
+    def grouped(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Adds groups, ids and keys that follow from the content, so that sorting the file changes none of them."""
+        rows["name"] = [plain_words(subject) for subject in rows["subject"]]
+        rows["input"] = [self.layout.prompt_text(fields) for fields in rows["fields"]]
+        rows["content"] = [digest(twin_key(shown)) for shown in rows["input"]]
+        rows["written"] = list(map(str, rows["target"]))
+        rows = rows.sort_values(["name", "written", "input", "id"], ignore_index=True)
+        rows["id_key"] = _numbered(rows["name"])
+        rows["id"] = rows["id"].where(rows["id"] != "", _content_ids(rows))
+
+        component = _components(self._links(rows))
+        rows["group_key"] = rows.groupby(component)["id_key"].transform("first")
+        given = rows["group"].where(rows["group"] != "").groupby(component).transform("first")
+        rows["group"] = given.fillna(rows["group_key"])
+        return rows.drop(columns=["name", "input", "written", "subject"])
+
+    def _links(self, rows: pd.DataFrame) -> list[pd.Series]:
+        """Gives columns such that rows which share a value in any of them are one group."""
+        subjects = rows["name"].str.replace(" ", "")
+        if not self.layout.subject:
+            # A user's own groups and splits stand. Twins of a whole input are still kept out of training.
+            subjects = (rows["split"].fillna("") + "/" + subjects).where(rows["group"] == "")
+        links = [subjects, rows["group"].where(rows["group"] != "")]
+        if self.layout.kind == "text":
+            links.append(rows["written"].map(twin_key))
+        return links
+
+    def _random_split(self, rows: pd.DataFrame, subject: str | None) -> np.ndarray:
+        keys = rows["group_key"] if "group_key" in rows else rows["group"]
+        groups = sorted(set(keys), key=lambda group: draw(f"test/{group}", self.split_seed))
+        shared = self.account.columns.get("group") or subject or "the prompt's fields"
+        self.account.split = f"at random, keeping rows together that share '{shared}'"
+        return np.where(keys.isin(groups[: max(1, round(TEST_SHARE * len(groups)))]), "test", "train")
+
+    def _split_by_time(self, rows: pd.DataFrame, table: Table) -> np.ndarray:
+        seconds = times_of(table, dict(zip(rows["time"], rows["number"], strict=True)), self.settings.date_format)
+        self.account.split = "by time"
+        return splits.by_time(rows["time"].map(seconds).to_numpy(float), np.ones(len(rows)), TEST_SHARE)
+
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:
-        return ((id_, *self._rows[id_]) for id_ in rows["id"])
+        return zip(rows["id"], rows["fields"], rows["target"], strict=True)
+
+
+def _numbered(names: pd.Series) -> pd.Series:
+    """Tells equal names apart by a number after all but the first."""
+    repeat = names.groupby(names).cumcount()
+    return names.where(repeat == 0, names + "/" + (repeat + 1).astype(str))
+
+
+def _content_ids(rows: pd.DataFrame) -> pd.Series:
+    """The letter keeps a spreadsheet from reading an id as a number."""
+    texts = rows["subject"].where(~rows["subject"].duplicated(keep=False), rows["subject"] + "\n" + rows["input"])
+    return _numbered(pd.Series([f"r{digest(shown)}" for shown in texts]))
+
+
+def _components(links: list[pd.Series]) -> np.ndarray:
+    """Joins each row to the first that has the same value, in any of the columns."""
+    count = len(links[0])
+    rows = np.arange(count)
+    firsts = [pd.Series(rows).groupby(link).transform("first").fillna(pd.Series(rows)).astype(int) for link in links]
+    edges = (np.tile(rows, len(links)), np.concatenate(firsts))
+    return connected_components(coo_array((np.ones(len(edges[0])), edges), shape=(count, count)), directed=False)[1]

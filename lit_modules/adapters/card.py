@@ -39,6 +39,8 @@ class Card(BaseModel):
     splits: dict[str, str] = {}
     """By task about items, how it was split. Another split would test on its training bundles."""
     split_seed: int | None = None
+    seen: dict[str, str] = {}
+    """By task, the packed hashes of the rows that it learnt from. A card of `data_version` 1 has none."""
     training: dict[str, Any] = {}
     features: list[str] = []
     parents: list[str] = []
@@ -54,7 +56,7 @@ class Card(BaseModel):
     peak_memory_mb: float = 0.0
     history: list[dict[str, float]] = []
     validation_score: float | None = None
-    """The headline metric of the epoch that was kept, as a mean over the tasks."""
+    """The kept epoch's headline metric as a mean over the tasks, negated where less is better."""
 
     def folder(self) -> Path:
         """Named after everything that determines the weights, and nothing else."""

@@ -5,11 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.formats.tags import OUTSIDE
 from datamodules.hashing import draw
-from datamodules.task import Task
+from datamodules.task import CONSTANT_ROWS, Task
+from datamodules.text import flat_text, tokens
 from lit_modules.system import Answer, System
 
 
@@ -21,6 +24,10 @@ class Floor(System):
     @property
     def task(self) -> Task:
         return next(iter(self.tasks.values()))
+
+    def applies(self) -> bool:
+        """Tells whether the data gives this floor anything to go on. If not, it is not shown."""
+        return True
 
     def guess(self, example: Example) -> Any:
         raise NotImplementedError
@@ -37,7 +44,19 @@ class Floor(System):
         return [self.judged(task, example) for example in examples]
 
 
-class Majority(Floor):
+class TrainedFloor(Floor):
+    def applies(self) -> bool:
+        return not self.task.pools["train"].empty
+
+
+class CopyingFloor(Floor):
+    formats = ("text",)
+
+    def applies(self) -> bool:
+        return any(map(self.guess, self.task.test))
+
+
+class Majority(TrainedFloor):
     formats = ("label",)
 
     def prepare(self, pretrained: None) -> None:
@@ -53,10 +72,10 @@ class RandomLabel(Floor):
 
     def guess(self, example: Example) -> str:
         labels = self.task.format.labels
-        return labels[draw(f"floor/{example.id}", self.settings.seed) % len(labels)]
+        return labels[draw(f"floor/{self.task.chance_key(example)}", self.settings.seed) % len(labels)]
 
 
-class FrequentTag(Floor):
+class FrequentTag(TrainedFloor):
     formats = ("tags",)
 
     def prepare(self, pretrained: None) -> None:
@@ -70,10 +89,32 @@ class FrequentTag(Floor):
         return [self.tag_of.get(token.lower(), OUTSIDE) for token in example.fields["tokens"]]
 
 
-class Lead(Floor):
-    """The first sentence of each of the two most helpful reviews, which is about a verdict's length."""
+class Constant(TrainedFloor):
+    """Gives every example one text: the training target with the best mean ROUGE-1 against the others."""
 
     formats = ("text",)
+
+    def prepare(self, pretrained: None) -> None:
+        from sklearn.feature_extraction.text import CountVectorizer
+
+        texts = sorted(example.target for example in self.task.training_sample(CONSTANT_ROWS))
+        # With a column for each repeat of a word, a dot product is the overlap that ROUGE counts.
+        words = CountVectorizer(analyzer=_numbered_tokens).fit_transform([*texts, "x"])[:-1]
+        overlaps = (words @ words.T).toarray()
+        lengths = overlaps.diagonal()
+        scores = 2 * overlaps / np.maximum(lengths + lengths[:, None], 1)
+        self.text = texts[int((scores.sum(1) - scores.diagonal()).argmax())]
+
+    def guess(self, example: Example) -> str:
+        return self.text
+
+
+def _numbered_tokens(text: str) -> list[str]:
+    return [f"{token}/{repeat}" for token, count in Counter(tokens(text)).items() for repeat in range(count)]
+
+
+class Lead(CopyingFloor):
+    """The first sentence of each of the two most helpful reviews, which is about a verdict's length."""
 
     def guess(self, example: Example) -> str:
         return " ".join(
@@ -81,15 +122,11 @@ class Lead(Floor):
         )
 
 
-class CopyBullets(Floor):
-    formats = ("text",)
-
+class CopyBullets(CopyingFloor):
     def guess(self, example: Example) -> str:
         return " ".join(self.field(example, "bullets"))
 
 
-class CopyInput(Floor):
-    formats = ("text",)
-
+class CopyInput(CopyingFloor):
     def guess(self, example: Example) -> str:
-        return " ".join(" ".join(own) if isinstance(own, list) else own for own in example.fields.values())
+        return " ".join(map(flat_text, example.fields.values()))

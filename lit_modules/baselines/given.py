@@ -1,50 +1,89 @@
 """`--predictions`: the answers of a system that the shop already has."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from datamodules.errors import UserError
-from datamodules.examples import Example
-from datamodules.files.tables import Cell
+from datamodules.examples import Example, Fields
+from datamodules.files.tables import Cell, Table
 from datamodules.formats.tags import OUTSIDE
 from datamodules.sources.choose import table_layout
-from datamodules.sources.columns import listed, open_table, text
+from datamodules.sources.columns import text
 from datamodules.task import Task
+from datamodules.text import flat_text
+from datamodules.unlabelled import input_table, item_ids
 from lit_modules.system import Answer, System
 
 
+class _Given(NamedTuple):
+    number: int
+    id: str
+    fields: Fields
+    prediction: Cell
+
+
+def _shown(fields: Fields, names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(unicodedata.normalize("NFC", flat_text(fields.get(name, ""))) for name in names)
+
+
 class GivenAnswers(System):
+    """Rows are matched by their inputs where the file has them, and else by id. No id is a row's position."""
+
     needs_model = False
 
     def check(self) -> None:
         if not self.settings.predictions:
             raise UserError("This method scores a file of answers. Name it with --predictions FILE.")
-        task, more = self.only_task(), {"prediction": ["predicted", "output", "answer"]}
-        table = open_table(Path(self.settings.predictions), {}, ["id", "prediction"], [], more)
+        task = self.only_task()
+        spellings: dict[str, Sequence[str]] = {"prediction": ["predicted", "output", "answer"]}
+        table = input_table(task, Path(self.settings.predictions), ["prediction"], spellings)
+        rows = list(_given_rows(task, table))
+        needed, present = _input_fields(task, table)
+        by_content = set(needed) <= set(present)
+        if not by_content and "id" not in table.headers:
+            columns = "items" if task.has_items else ", ".join(needed)
+            raise UserError(f"{table.path} must have the column id, or the inputs ({columns}). Add them.")
+        found = defaultdict[object, list[_Given]](list)
+        for row in rows:
+            found[_shown(row.fields, needed) if by_content else row.id].append(row)
+
         self.given: dict[str, Cell] = {}
-        for number, cells in table:
-            if self.given.setdefault(text(cells["id"]), cells["prediction"]) != cells["prediction"]:
-                raise table.error(number, f"an earlier row has another prediction for '{cells['id']}'. Keep one.")
-        if missing := [id_ for id_ in task.test.column("id") if id_ not in self.given]:
+        missing = []
+        for example in task.test:
+            matches = found.get(_shown(example.fields, needed) if by_content else example.id, [])
+            same_inputs = [row for row in matches if _shown(row.fields, present) == _shown(example.fields, present)]
+            if matches := same_inputs or (matches if by_content else []):
+                self.given[example.id] = _one_answer(table, [row for row in matches if row.id == example.id] or matches)
+            else:
+                missing.append(example)
+        if missing:
+            first = " | ".join(_shown(missing[0].fields, needed))[:80] if by_content else missing[0].id
             raise UserError(
-                f"{table.path} lacks {len(missing):,} of the {len(task.test):,} test examples, such as '{missing[0]}'. "
-                "Add them; an empty prediction counts as wrong. A run of --method floors lists them in samples.jsonl."
+                f"{table.path} lacks {len(missing):,} of the {len(task.test):,} test examples, such as '{first}'. "
+                "Rows are matched by their inputs or ids, never by their position. `lightning data --out DIR` "
+                "writes test.csv with both: add a column `prediction` to that. An empty one counts as wrong."
             )
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
-        layout, answers = None if task.has_items else table_layout(task.settings), []
+        layout = None if task.has_items else table_layout(task.settings)
+        kind = task.settings.format.kind
+        answers = []
         for example in examples:
-            cell, fields, kind = self.given[example.id], example.fields, task.settings.format.kind
+            cell = self.given[example.id]
             if layout:
                 try:
-                    prediction = layout.target_of(fields, cell)
+                    prediction = layout.target_of(example.fields, cell)
                     answer = Answer(example, prediction, bool(prediction))
                 except ValueError:
-                    answer = Answer(example, [OUTSIDE] * len(fields["tokens"]) if kind == "tags" else None, False)
+                    answer = Answer(
+                        example, [OUTSIDE] * len(example.fields["tokens"]) if kind == "tags" else None, False
+                    )
             else:
-                ranking = [
-                    id_ if id_ in fields["candidate_ids"] else None for id_ in dict.fromkeys(listed(cell, r"[\s,;|]+"))
-                ]
+                offered = example.fields["candidate_ids"]
+                ranking = [id_ if id_ in offered else None for id_ in item_ids(task.catalogue, cell)]
                 first = next(iter(ranking), None)
                 answer = (
                     Answer(example, ranking, any(ranking)) if kind == "ranking" else Answer(example, first, bool(first))
@@ -52,3 +91,38 @@ class GivenAnswers(System):
             answer.output = text(cell)
             answers.append(answer)
         return answers
+
+
+def _given_rows(task: Task, table: Table) -> Iterator[_Given]:
+    if task.has_items:
+        for number, cells in table:
+            fields = {
+                "context_ids": item_ids(task.catalogue, cells.get("items")),
+                "candidate_ids": item_ids(task.catalogue, cells.get("candidates")),
+            }
+            yield _Given(number, text(cells.get("id")), fields, cells["prediction"])
+        return
+    layout = table_layout(task.settings)
+    has_inputs = set(layout.required) <= table.columns().keys()
+    for numbers, cells in layout.rows(table) if has_inputs else (([number], cells) for number, cells in table):
+        yield _Given(numbers[0], text(cells.get("id")), layout.fields_of(cells), cells.get("prediction", ""))
+
+
+def _input_fields(task: Task, table: Table) -> tuple[list[str], list[str]]:
+    """Gives the fields that tell one question from another, and all those that the file has."""
+    if task.has_items:
+        fields = {"items": "context_ids", "candidates": "candidate_ids"}
+        return list(fields.values()), [field for column, field in fields.items() if column in table.headers]
+    layout = table_layout(task.settings)
+    return layout.required or layout.named, [name for name in layout.named if name in table.headers]
+
+
+def _one_answer(table: Table, rows: list[_Given]) -> Cell:
+    for row in rows:
+        if text(row.prediction).casefold() != text(rows[0].prediction).casefold():
+            raise table.error(
+                row.number,
+                f"row {rows[0].number} has another prediction for the same example. Keep one, "
+                "or tell them apart by the ids that `lightning data --out DIR` writes.",
+            )
+    return rows[0].prediction

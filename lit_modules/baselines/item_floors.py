@@ -3,13 +3,16 @@
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, hstack
 
+from datamodules import splits
 from datamodules.examples import Example
 from datamodules.hashing import draw
 from datamodules.task import Task
 from lit_modules.baselines.floors import Floor
 from lit_modules.system import Answer
+
+BLIND_QUESTIONS = 2000
 
 
 class ItemFloor(Floor):
@@ -31,7 +34,8 @@ class ItemFloor(Floor):
 
 class RandomItem(ItemFloor):
     def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
-        return np.array([draw(f"floor/{example.id}/{item}", self.settings.seed) / 2**63 for item in candidates])
+        key = self.task.chance_key(example)
+        return np.array([draw(f"floor/{key}/{item}", self.settings.seed) / 2**63 for item in candidates])
 
 
 class Popularity(ItemFloor):
@@ -54,3 +58,53 @@ class TfIdf(ItemFloor):
     def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
         titles = self.task.catalogue.tfidf
         return titles[candidates] @ titles[context].sum(0)
+
+
+class Blind(ItemFloor):
+    """Learns from the candidate alone, by its training count. Above chance, it shows a shortcut."""
+
+    def applies(self) -> bool:
+        return any(len(self.task.pools[split]) for split in self._learnt_splits())
+
+    def _learnt_splits(self) -> list[str]:
+        return [split for split in ("train", "validation") if split != self.task.settings.test_on]
+
+    def prepare(self, pretrained: None) -> None:
+        from sklearn.linear_model import LogisticRegression
+
+        task = self.task
+        self.counts = np.asarray(self.by_item.sum(1)).astype(int)
+        candidates = []
+        counts = []
+        is_target = []
+        for split in self._learnt_splits():
+            for example in task.read(splits.sample(task.pools[split], BLIND_QUESTIONS, task.split_seed)):
+                for item in task.catalogue.rows(example.fields["candidate_ids"]):
+                    candidates.append(item)
+                    is_target.append(task.catalogue.ids[item] == example.target)
+                    counts.append(self.counts[item] - self._counts_itself(example, item, is_target[-1]))
+        self.model = LogisticRegression(max_iter=200).fit(self._features(candidates, np.array(counts)), is_target)
+
+    def _counts_itself(self, example: Example, item: int, is_target: bool) -> bool:
+        """A test target's count never includes its own basket, so a training target's must not."""
+        basket = self.task.catalogue.basket_numbers.get(example.group)
+        return is_target and basket is not None and bool(self.by_item[item, basket])
+
+    def _features(self, items: list[int], counts: np.ndarray) -> csr_array:
+        """A step at each power of the square root of two lets the score be any function of the count."""
+        steps = counts[:, None] >= np.unique(np.round(2 ** np.arange(0, 16, 0.5)))
+        return csr_array(steps.astype(np.float32))
+
+    @cached_property
+    def _by_item_score(self) -> np.ndarray:
+        return self.model.decision_function(self._features(list(range(len(self.counts))), self.counts))
+
+    def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
+        return self._by_item_score[candidates]
+
+
+class BlindTitle(Blind):
+    """Also reads the candidate's title. It shows where some kinds of item are the target more often than others."""
+
+    def _features(self, items: list[int], counts: np.ndarray) -> csr_array:
+        return hstack([super()._features(items, counts), self.task.catalogue.tfidf[items]], format="csr")

@@ -146,7 +146,7 @@ def test_a_studys_wandb_runs_share_its_name_as_their_group():
     studies = {"my-own-study": {"grids": [{"task": "amasum", "method": ["zero-shot", "few-shot"]}]}}
     benchmarks.study("my-own-study", studies=studies, profile="smoke", limit=2, wandb="shop", out="study")
     runs = wandb_runs("study")
-    assert sorted(runs) == ["comparison", "few-shot", "lead (floor)", "zero-shot"]
+    assert sorted(runs) == ["comparison", "constant (floor)", "few-shot", "lead (floor)", "zero-shot"]
     assert all(b"my-own-study" in Path(run["file"]).read_bytes() for run in runs.values())
 
 

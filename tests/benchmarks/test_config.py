@@ -114,3 +114,13 @@ def test_help_tasks_and_settings_import_no_torch():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0
     assert all(name in done.stdout for name in ("queryner", "few-shot", "paper", "merge-all"))
+
+
+@pytest.mark.parametrize("profile", ["paper", "full"])
+def test_a_large_profile_never_falls_back_to_the_cpu_and_every_run_names_its_device(cli, monkeypatch, profile):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    words = ("run", "benchmark", "--task", "esci", "--profile", profile, "--data", "demo", "--model", "random:llama")
+    status, _, error = cli(*words, "--dry-run")
+    assert (status, "needs a GPU" in error, "device=cpu" in error) == (2, True, True)
+    assert "Device: cpu" in cli(*words, "--dry-run", "--set", "device=cpu")[1]
+    assert "Device: cpu" in cli(*words, "--method", "floors")[1]

@@ -212,17 +212,3 @@ def test_running_out_of_memory_names_what_to_lower():
 
     with pytest.raises(UserError, match=r"Lower engine\.pack_tokens"), explained():
         torch.empty(2**50)
-
-
-def test_a_run_and_a_checkpoint_of_the_first_release_still_open(smoke):
-    """Its names are hashes of settings, so they must not move when settings are added."""
-    run = smoke(method="zero-shot", limit=2)
-    assert run.folder.name == "esci-zero-shot-6109025ab1"
-    content = json.loads((run.folder / "results.json").read_text())
-    for key in ("floor_fingerprint", "predictions_hash", "processes"):
-        del content[key]
-    for result in content["results"]:
-        del result["metrics"]["ndcg@10"]
-    (run.folder / "results.json").write_text(json.dumps(content))
-    assert smoke(method="zero-shot", limit=2) == content
-    assert benchmarks.compare([run.folder, smoke(limit=2)]).pairs

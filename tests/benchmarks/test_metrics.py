@@ -36,8 +36,7 @@ def test_label_scores_equal_scikit_learns_with_invalid_answers_and_an_absent_lab
     assert scores("esci", predictions, targets) == pytest.approx(
         {
             "micro_f1": accuracy_score(targets, written),
-            "macro_f1": f1_score(targets, written, labels=labels, average="macro", zero_division=0),
-            "ndcg@10": 0,  # Each example is a query of its own here.
+            "macro_f1": f1_score(targets, written, labels=labels[:3], average="macro"),
             "valid_ratio": 1 - predictions.count(None) / 40,
         }
     )

@@ -49,7 +49,7 @@ def answers(run, decoding):
 
 def test_the_walk_through(cli, pairs):
     """With AISLEBENCH_PROGRAM set, its commands go to that installed program."""
-    pd.DataFrame({"id": range(1, 301), "prediction": pairs["label"].str.lower()}).to_csv("ours.csv", index=False)
+    pairs[["query", "title"]].assign(prediction=pairs["label"].str.lower()).to_csv("ours.csv", index=False)
     outputs = {}
     for line in "".join(blocks("sh")).splitlines():
         words = shlex.split(line)[1:] + ["--profile", "smoke"] * (line.split()[1] in ("run", "data"))
@@ -130,7 +130,7 @@ def test_predict_repeats_the_runs_constrained_answers(smoke, task, method):
     )
     rows = list(map(json.loads, benchmarks.predict(run, "in.jsonl", "out.jsonl").read_text().splitlines()))
     assert [(row["id"], row["prediction"]) for row in rows] == [
-        (id_, own["prediction"]) for id_, own in expected.items()
+        (id_, own["prediction"] or None) for id_, own in expected.items()
     ]
     for row, own in zip(rows, expected.values(), strict=True):
         assert row["confidence"] == (
@@ -209,7 +209,7 @@ def test_given_answers_are_scored_by_id(smoke):
 def test_ndcg_per_query_equals_scikit_learns(smoke):
     from sklearn.metrics import ndcg_score
 
-    run = smoke(limit=120, method="zero-shot")
+    run = smoke(limit=120, method="zero-shot", metrics=["micro_f1", "ndcg@10"])
     gains = {"Exact": 1, "Substitute": 0.1, "Complement": 0.01, "Irrelevant": 0}
     for result in run["results"][1:]:
         rows = pd.DataFrame(

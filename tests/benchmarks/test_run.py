@@ -52,7 +52,7 @@ def test_the_program_is_quiet_and_leaves_the_documented_folder():
         ("random", None, True, 16, "demo"),
     ]
     result = content["results"][0]
-    assert list(result["metrics"]) == ["micro_f1", "macro_f1", "ndcg@10", "valid_ratio"]
+    assert list(result["metrics"]) == ["micro_f1", "macro_f1", "valid_ratio"]
     assert list(result["cost"]) == [
         "fit_seconds",
         "predict_seconds",

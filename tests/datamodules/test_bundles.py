@@ -205,7 +205,9 @@ def test_only_an_offered_letter_is_valid(output, item):
 
 
 def test_equal_scores_give_chance_wherever_the_target_stands():
-    questions = [{"context_ids": [str(n)], "candidate_ids": list("abcde")} for n in range(2000)]
+    questions = [
+        {"context": [str(n)], "candidates": list("ABCDE"), "candidate_ids": list("abcde")} for n in range(2000)
+    ]
     picks = [Choice([]).from_scores(fields, [0] * 5) for fields in questions]
     assert all(picks.count(id_) / 2000 == pytest.approx(0.2, abs=0.03) for id_ in "abcde")
 
@@ -251,6 +253,6 @@ def test_tf_idf_on_real_questions(shared, name, documented):
     hits = 0
     for own in questions:
         seeds, candidates = (catalogue.tfidf[catalogue.rows(own[key])] for key in ("seeds", "candidates"))
-        fields = {"context_ids": own["seeds"], "candidate_ids": own["candidates"]}
+        fields = {"context": own["seeds"], "candidates": own["candidates"], "candidate_ids": own["candidates"]}
         hits += Choice([]).from_scores(fields, candidates @ seeds.sum(0)) == own["candidates"][own["answer"]]
     assert hits / len(questions) == pytest.approx(documented, abs=0.01)

@@ -92,7 +92,9 @@ def test_esci_joins_on_locale_and_keeps_only_task_2(shop):
         return pd.concat([rows, spanish, rows.assign(large_version=0, example_id=rows.example_id + 20_000)])
 
     rewrite(shop / EXAMPLES.name, add_rows)
-    assert load(data=shop).tasks["esci"].summary() == load().tasks["esci"].summary()
+    summary = load(data=shop).tasks["esci"].summary()
+    assert summary["account"]["left_out"] == {"of another locale": 1296, "outside task 2": 1296}
+    assert summary | {"account": None} == load().tasks["esci"].summary() | {"account": None}
     assert {example.fields["title"] for example in load(data=shop, locale="ES").tasks["esci"].test} == {"otro"}
 
 
@@ -109,7 +111,9 @@ def test_other_spellings_repeats_and_row_order_give_the_clean_result(shop):
             .rename(columns=str.upper)
         ),
     )
-    assert load(data=shop).tasks["esci"].summary() == load().tasks["esci"].summary()
+    summary = load(data=shop).tasks["esci"].summary()
+    assert summary["account"]["left_out"] == {"that repeat another row": 50}
+    assert summary | {"account": None} == load().tasks["esci"].summary() | {"account": None}
 
 
 SPOILT = {

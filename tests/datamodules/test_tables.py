@@ -131,7 +131,7 @@ def test_columns_can_be_mapped_and_leaks_are_counted(loaded):
     assert (task.leaks, len(task.test), task.summary()["counts"]) == (2, 2, {"rows with the same input as another": 1})
     for columns, message in [
         ({"qeury": "Suche"}, "Did you mean 'query'"),
-        ({"query": "Suche", "label": "Urteil", "brand": "Marke"}, "no column 'marke'"),
+        ({"query": "Suche", "label": "Urteil", "brand": "Marke"}, "no column 'Marke'"),
     ]:
         with pytest.raises(UserError, match=message):
             loaded("esci", data="a.csv", columns=columns)
@@ -209,9 +209,9 @@ def test_orders_as_bundles(loaded):
     )
     task = loaded("bundles", data="orders.csv")
     assert [task.pools[split]["group"].nunique() for split in ("train", "validation", "test")] == [16, 2, 2]
-    assert task.summary()["counts"] == {"bundles left out": 1}
+    assert task.summary()["account"]["left_out"] == {"of orders with a single item": 1}
     for own in task.test:
         assert {*own.fields["context_ids"], own.target} < {row[1] for row in rows if row[0] == own.group}
     Path("products.csv").write_text("sku,title\n7,Thing\n")
-    with pytest.raises(UserError, match=r"row 2: products.csv has no title for the item '0\d\d'.*leading zeros"):
+    with pytest.raises(UserError, match=r"81 without a title in products.csv.*leading zeros"):
         loaded("bundles", data="orders.csv", catalogue="products.csv")
