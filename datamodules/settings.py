@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_serializer
 
-MOST_LABELS = 200
+MOST_LABELS = 20_000
 Size = PositiveInt | Literal["all"]
 
 

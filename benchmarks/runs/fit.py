@@ -15,6 +15,7 @@ from benchmarks.scoring.validation import TaskMetric
 from datamodules.files.cache import atomic
 from datamodules.module import ShopDataModule
 from lit_modules import world
+from lit_modules.estimator import Estimator
 from lit_modules.learner import Learner
 from lit_modules.trainer import trainer_for
 
@@ -29,6 +30,15 @@ def fit(system: Learner, data: ShopDataModule, state: Path) -> dict[str, Any]:
     system.steps, system.steps_done, system.history = system.settings.epochs * data.steps_per_epoch, 0, []
     validated = {name: task for name, task in data.tasks.items() if len(task.validation)}
     system.validation_metrics = {name: TaskMetric(Measure(task.settings)) for name, task in validated.items()}
+    if isinstance(system, Estimator):
+        with (
+            Meter() as meter,
+            trainer_for(
+                system.settings, Callback(), max_epochs=1, limit_train_batches=1, limit_val_batches=0
+            ) as trainer,
+        ):
+            trainer.fit(system, datamodule=data)
+        return {"fit_seconds": meter.seconds, "peak_memory_mb": meter.peak_memory_mb}
     with Meter() as meter, progress_bar() as bar:
         torch.manual_seed(system.settings.seed)
         with world.first_then_others():

@@ -13,7 +13,7 @@ from datamodules.formats import Tags
 from datamodules.formats.tags import OUTSIDE
 from datamodules.settings import TaskSettings
 from datamodules.sources.columns import check_mapping, listed, open_table, text
-from datamodules.text import flat_text, twin_key
+from datamodules.text import flat_text, twin_key, visible
 
 SUBJECTS = ("query", "title", "product_title", "product_name", "text", "review", "review_text", "description")
 ENOUGH_SUBJECTS = 50
@@ -48,7 +48,7 @@ class Layout:
         self.words = next(iter(self.named), "")
         """For tags: the field whose words are tagged."""
         legal = Tags(settings.format.labels).tags if self.kind == "tags" else settings.format.labels
-        self.spelt = {label.casefold(): label for label in legal}
+        self.spelt = {visible(label): label for label in legal}
 
     def table(self, path: Path, required: Sequence[str], more: dict[str, Sequence[str]] | None = None) -> Table:
         """`more` gives the spellings of further columns."""
@@ -94,21 +94,21 @@ class Layout:
         if self.kind == "text":
             return text(cell)
         names = listed(cell, r"[\s,]+") if self.kind == "tags" else [text(cell)]
-        if stray := [name for name in names if name.casefold() not in self.spelt]:
+        if stray := [name for name in names if visible(name) not in self.spelt]:
             if self.kind == "tags":
                 _check_bio(stray[0])
             labels = ", ".join(self.settings.format.labels)
             raise ValueError(f"'{stray[0]}' is not one of {labels}. Mend it, or add it to format.labels.")
         if self.kind == "tags" and len(names) != len(fields["tokens"]):
             raise ValueError(f"it has {len(fields['tokens'])} words and {len(names)} tags. Give each word one tag.")
-        spelt = [self.spelt[name.casefold()] for name in names]
+        spelt = [self.spelt[visible(name)] for name in names]
         return spelt if self.kind == "tags" else spelt[0]
 
     def labels_in(self, path: Path) -> list[str]:
         """Gives each label in its most common spelling."""
         counts = Counter(filter(None, self._labels(self.labelled_table(path))))
         rarest_first = sorted(counts, key=lambda name: (counts[name], name))
-        return sorted({name.casefold(): name for name in rarest_first}.values())
+        return sorted({visible(name): name for name in rarest_first}.values())
 
     def _labels(self, table: Table) -> Iterator[str]:
         for number, cells in table:

@@ -1,6 +1,7 @@
 """A shop's export of orders, a line per item: which lines are purchases, and what their items are called."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,10 +18,11 @@ from datamodules.files.tables import Table
 from datamodules.settings import TaskSettings
 from datamodules.sources.bundle_files import Items
 from datamodules.sources.columns import check_mapping, open_table, text, times_of
+from datamodules.text import visible
 
 COLUMNS = ("order", "user", "time", "quantity", "split")
 GUESTS = {"", "guest", "anonymous", "null", "none", "nan", "n/a"}
-QUANTITY = re.compile(r"([(+\-\u2212]?) ?(\d[\d.,' ]*|[.,]\d+)(-?)\)?")
+QUANTITY = re.compile(r"([(+\-\u2212]?) ?(\d[\d.,' ]*|[.,]\d+)(?:e[+-]?\d+)?(-?)\)?")
 LARGEST_ORDER = 500
 """An order of more items than this is a stock transfer or a bot's."""
 QUESTIONS_PER_ORDER = 5
@@ -87,7 +89,9 @@ def read_purchases(
     account.columns = dict(orders.headers)
     if catalogue is not orders:
         account.columns |= {f"catalogue {name}": header for name, header in catalogue.headers.items()}
-    products["title"] = products["title"].map({title: clean_title(title) for title in set(products["title"])})
+    products["title"] = products["title"].map(
+        {title: clean_title(unicodedata.normalize("NFC", title)) for title in set(products["title"])}
+    )
 
     lines = kept(lines, lines["item"] == "", "without an item", account)
     if "quantity" in lines:
@@ -124,7 +128,7 @@ def _first_rows(lines: pd.DataFrame, column: str) -> dict[str, int]:
 def _is_bought(table: Table, row: int, quantity: str) -> bool:
     if not quantity:
         return True
-    if not (match := QUANTITY.fullmatch(quantity)):
+    if not (match := QUANTITY.fullmatch(visible(quantity))):
         raise table.error(row, f"the quantity is '{quantity}'. Write a number, which is below 0 for a return.")
     return match[1] in ("", "+") and not match[3] and bool(re.search("[1-9]", match[2]))
 

@@ -1,6 +1,5 @@
 """Each fault ends in the right result or a clear error."""
 
-import json
 import multiprocessing
 import os
 import random
@@ -16,7 +15,6 @@ import pandas as pd
 import pytest
 from safetensors.torch import load_file, save_file
 
-import benchmarks
 from benchmarks import UserError
 from benchmarks.failures import explained
 from datamodules.demo import demo_shop
