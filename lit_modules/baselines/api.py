@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +10,9 @@ from datamodules.examples import Example
 from datamodules.files.media import data_url, open_photo
 from datamodules.prompts import MARK, Prompt, Slot, cut
 from datamodules.task import Task
-from lit_modules.baselines.chat_client import ChatClient, Reply, Request
+from lit_modules.baselines.chat_client import ChatClient, Request
+from lit_modules.baselines.logprobs import option_scores
+from lit_modules.baselines.replies import Reply, cut_off_in_thought
 from lit_modules.features.summaries import needed_items
 from lit_modules.system import Answer, System
 
@@ -30,6 +33,12 @@ def _content(text: str, slots: Iterator[Slot]) -> list[dict[str, Any]]:
             parts.append({"type": "image_url", "image_url": {"url": data_url(photo)}})
         parts.append({"type": "text", "text": after})
     return [part for part in parts if part.get("text") != ""]
+
+
+@dataclass
+class ServerAnswer(Answer):
+    blocked: bool = False
+    """Whether a content filter or the model refused the request."""
 
 
 class ApiModel(System):
@@ -57,9 +66,9 @@ class ApiModel(System):
         request = {**ours, **params, "model": self.settings.model, "messages": turns}
         return {name: value for name, value in request.items() if value is not None}
 
-    def _replies(self, prompts: Sequence[Prompt], limits: Sequence[int]) -> list[Reply]:
+    def _replies(self, prompts: Sequence[Prompt], limits: Sequence[int], with_logprobs: bool = False) -> list[Reply]:
         def ask(prompt: Prompt, limit: int) -> Reply:
-            return self.client.reply(self._request(prompt, limit))
+            return self.client.reply(self._request(prompt, limit), with_logprobs)
 
         asked, pool = list(zip(prompts, limits, strict=True)), ThreadPoolExecutor(self.settings.requests.concurrency)
         self.client  # noqa: B018  Made once, before the threads need it.
@@ -70,7 +79,12 @@ class ApiModel(System):
                 self.on_progress(1)
         finally:
             pool.shutdown(cancel_futures=True)  # Requests under way are paid for, so they may finish.
-        return [futures[pair].result() for pair in asked]
+        replies = [futures[pair].result() for pair in asked]
+        # Where the server's template opens a thought, a reply that was cut off before closing it has no mark of one.
+        unmarked = [reply for reply in replies if not reply.get("began_in_thought")]
+        if len(unmarked) < len(replies) and any(reply["hit_limit"] for reply in unmarked):
+            raise self.client.failure(*cut_off_in_thought().args)
+        return replies
 
     def reply(self, prompts: Sequence[Prompt], limit: int) -> list[str]:
         return [reply["text"].strip() for reply in self._replies(prompts, [limit] * len(prompts))]
@@ -96,17 +110,54 @@ class ApiModel(System):
             f"about {prompt_tokens:,} prompt tokens and {outputs} output tokens.{more}"
         )
 
+    def _asks_for_logprobs(self) -> bool:
+        """The endpoint's own `logprobs` goes first. Hosted reasoning models reject the request."""
+        params = self.settings.endpoint.params
+        reasons = params.get("reasoning_effort") not in (None, "none")
+        return self.settings.constrained and not reasons and not params.keys() & {"logprobs", "top_logprobs"}
+
+    def _gives_logprobs(self, task: Task, examples: Sequence[Example]) -> bool:
+        """The test set's first reply decides, so that every chunk of a run has the same decodings."""
+        for example in getattr(task, "test", examples):
+            prompt, limit, _ = self._asked(task, example)
+            reply = self.client.reply(self._request(prompt, limit), self._asks_for_logprobs())
+            if reply["text"].strip():
+                return "logprobs" in reply
+        return False
+
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
         prompts, limits, cuts = zip(*(self._asked(task, example) for example in examples), strict=True)
-        answers = []
-        for example, prompt, was_cut, reply in zip(
-            examples, prompts, cuts, self._replies(prompts, limits), strict=True
-        ):
-            details = dict(reply)
-            text = prompt.with_slots("\n\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt.messages()))
-            answers.append(
-                Answer.parsed(
-                    task, example, str(details.pop("text")), "free", prompt=text, prompt_cut=was_cut, **details
-                )
-            )
-        return answers
+        has_options = bool(task.format.options(examples[0].fields))
+        replies = self._replies(prompts, limits, has_options and self._asks_for_logprobs())
+        free = [_free_answer(task, *row) for row in zip(examples, prompts, cuts, replies, strict=True)]
+        if has_options and self.settings.constrained and self._gives_logprobs(task, examples):
+            return [*free, *(_constrained_answer(task, answer) for answer in free)]
+        return free
+
+
+def _free_answer(task: Task, example: Example, prompt: Prompt, was_cut: bool, reply: Reply) -> Answer:
+    blocked = reply.get("blocked", False)
+    prediction, valid = task.format.parse(example.fields, reply["text"])
+    return ServerAnswer(
+        example,
+        prediction,
+        valid and not blocked,
+        "free",
+        prompt=prompt.with_slots("\n\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt.messages())),
+        output=reply["text"],
+        scores=option_scores(reply.get("logprobs", []), task.format.options(example.fields)),
+        prompt_tokens=reply["prompt_tokens"],
+        output_tokens=reply["output_tokens"],
+        prompt_cut=was_cut,
+        hit_limit=reply["hit_limit"],
+        blocked=blocked,
+    )
+
+
+def _constrained_answer(task: Task, free: Answer) -> Answer:
+    """The likeliest option. Without scores, the free answer stands."""
+    if not free.scores:
+        return replace(free, decoding="constrained")
+    best = max(free.scores, key=free.scores.__getitem__)
+    prediction, valid = task.format.parse(free.example.fields, best)
+    return replace(free, prediction=prediction, valid=valid, decoding="constrained", output=best, hit_limit=False)

@@ -1,25 +1,24 @@
 """Requests to an OpenAI-compatible server. Each reply is paid for once."""
 
+import json
 import os
 import threading
 import time
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from datamodules.errors import UserError, first_line
 from datamodules.files.cache import cache_folder, read_checked, write_checked
 from datamodules.hashing import digest
+from lit_modules.baselines import server_errors
+from lit_modules.baselines.replies import NoAnswer, Reply, blocked_reply, read_reply
 from lit_modules.settings import Endpoint, RequestSettings
+from lit_modules.thoughts import without_thoughts
 
 Request = dict[str, Any]
 GO_ON = "The replies so far are kept, and the same command goes on from there."
-
-
-class Reply(TypedDict):
-    text: str
-    hit_limit: bool
-    prompt_tokens: int
-    output_tokens: int
+TOP_LOGPROBS = (20, 5)
+"""Tried in turn, and then none. Most servers list up to 20 tokens, some 5, and some reject the request."""
 
 
 class ChatClient:
@@ -37,17 +36,21 @@ class ChatClient:
         )
         self._cache = cache_folder("replies")
         self._turn, self._next_start = threading.Lock(), 0.0
+        self._top_logprobs: int | None = None
+        """How many the server has been found to accept."""
 
     def cache_path(self, request: Request) -> Path:
         key = digest([self.endpoint.url, request])
         return self._cache / key[:2] / f"{key}.json"
 
-    def reply(self, request: Request) -> Reply:
+    def reply(self, request: Request, with_logprobs: bool = False) -> Reply:
+        """Asking for log-probabilities changes no answer, so it is no part of the cache's key."""
         path = self.cache_path(request)
         stored: Any = read_checked(path)
-        if not stored or stored.keys() != Reply.__required_keys__:
-            write_checked(path, dict(stored := self._ask(request)))
-        return stored
+        if not stored or not stored.keys() >= Reply.__required_keys__:
+            stored = self._ask(request, with_logprobs)
+            write_checked(path, dict(stored))
+        return stored | {"text": without_thoughts(stored["text"])}  # An older entry may still hold a thought.
 
     def _wait_for_turn(self) -> None:
         if self.settings.per_minute:
@@ -55,47 +58,53 @@ class ChatClient:
                 time.sleep(max(0.0, self._next_start - time.monotonic()))
                 self._next_start = time.monotonic() + 60 / self.settings.per_minute
 
-    def _failure(self, cause: str, cure: str) -> UserError:
+    def failure(self, cause: str, cure: str) -> UserError:
         return UserError(f"{self.endpoint.url} {self._without_key(cause)}\n{cure} {GO_ON}")
 
     def _without_key(self, text: str) -> str:
         # Local servers take stand-ins such as `x`, which may well occur in a real answer.
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
-    def _ask(self, request: Request) -> Reply:
+    def _ask(self, request: Request, with_logprobs: bool) -> Reply:
         from openai import OpenAIError
 
+        try:
+            reply = read_reply(self._post_with_logprobs(request) if with_logprobs else self._post(request))
+        except NoAnswer as error:
+            raise self.failure(*error.args) from None
+        except (OpenAIError, ValueError) as error:
+            if server_errors.is_blocked(error):
+                return blocked_reply()
+            cure = server_errors.cure_for(error, self.endpoint.key_env)
+            raise self.failure(f"failed: {first_line(error)}", cure) from None
+        text = self._without_key(reply["text"])
+        if text != reply["text"]:
+            reply.pop("logprobs", None)  # Its tokens spell the key too.
+        reply["text"] = text
+        return reply
+
+    def _post_with_logprobs(self, request: Request) -> Any:
+        from openai import APIStatusError
+
+        accepted = self._top_logprobs
+        for count in [count for count in TOP_LOGPROBS if accepted is None or count <= accepted]:
+            try:
+                completion = self._post(request | {"logprobs": True, "top_logprobs": count})
+            except APIStatusError as error:
+                untried = accepted is None and server_errors.is_unexplained_rejection(error)
+                if not (untried or server_errors.names_logprobs(error)):
+                    raise
+            else:
+                self._top_logprobs = count
+                return completion
+        completion = self._post(request)
+        self._top_logprobs = 0
+        return completion
+
+    def _post(self, request: Request) -> Any:
         self._wait_for_turn()
         extras = {name: value for name, value in request.items() if name not in ("model", "messages")}
-        try:
-            response = self._client.chat.completions.create(
-                model=request["model"], messages=request["messages"], extra_body=extras
-            )
-        except (OpenAIError, ValueError) as error:
-            cures = {
-                400: "Check the endpoint's `params`: a null removes a parameter that the model rejects.",
-                401: f"Put a valid key in {self.endpoint.key_env}.",
-                404: "Check --model, and that the URL ends in /v1.",
-                429: "Lower requests.concurrency, or set requests.per_minute.",
-            }
-            cure = cures.get(getattr(error, "status_code", 0), "Check the server, or raise requests.timeout.")
-            raise self._failure(f"failed: {first_line(error)}", cure) from None
-        choice = next(iter(getattr(response, "choices", None) or []), None)
-        message = getattr(choice, "message", None)
-        text = None if message is None else message.refusal or message.content
-        reason = getattr(choice, "finish_reason", None)
-        if isinstance(text, str) and text.lstrip().startswith("<think>"):
-            text = text.partition("</think>")[2]
-        if reason == "length" and not (text or "").strip():
-            raise self._failure(
-                "cut a reply off before any answer, as happens when a model reasons first.",
-                "Raise max_new_tokens, or the limit in the endpoint's `params`.",
-            )
-        if not isinstance(text, str) or (reason != "stop" and not text.strip()):
-            raise self._failure(f"sent a reply with no answer in it (finish reason: {reason}).", "Check the server.")
-        return Reply(
-            text=self._without_key(text),
-            hit_limit=reason == "length",
-            prompt_tokens=getattr(response.usage, "prompt_tokens", 0) or 0,
-            output_tokens=getattr(response.usage, "completion_tokens", 0) or 0,
+        response = self._client.chat.completions.with_raw_response.create(
+            model=request["model"], messages=request["messages"], extra_body=extras
         )
+        return json.loads(response.content)

@@ -108,7 +108,6 @@ def test_requests_per_minute(ask, server):
         ((200, None), "failed"),
         ((200, {"choices": []}), "no answer"),
         (completion(None), "no answer"),
-        (completion("", "content_filter"), "no answer"),
         (completion("", "length"), "before any answer"),
         (completion("<think>Let me see", "length"), "before any answer"),
     ],
