@@ -11,23 +11,25 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from lit_modules import world
+from lit_modules.engine.kernels import without_cudnn_attention
 from lit_modules.hardware import device_of
 from lit_modules.settings import SystemSettings
 
 
 def _placement(settings: SystemSettings, together: bool) -> dict[str, Any]:
+    device = device_of(settings)
     if not together:
-        device = device_of(settings)
         return {"devices": [device.index] if device.type == "cuda" else 1, "plugins": [LightningEnvironment()]}
     if settings.strategy == "fsdp":  # Lightning's FSDPStrategy would need a GPU.
         strategy: Any = ModelParallelStrategy(data_parallel_size=world.size(), tensor_parallel_size=1)
     else:
         strategy = DDPStrategy(broadcast_buffers=False)
+    # Lightning reads only this process's entry. Under SLURM the other processes' GPUs may be hidden from it.
+    strategy.parallel_devices = [device] * settings.devices
     return {
-        "devices": settings.devices,
         "num_nodes": settings.num_nodes,
         "strategy": strategy,
-        "plugins": [world.environment()],
+        "plugins": [world.environment(settings)],
     }
 
 
@@ -52,7 +54,8 @@ def trainer_for(
         **options,
     )
     try:
-        yield trainer
+        with without_cudnn_attention():
+            yield trainer
     except SystemExit as error:  # Lightning answers Ctrl-C and SIGTERM by exiting, even from a notebook.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, on_interrupt)

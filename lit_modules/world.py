@@ -7,15 +7,11 @@ from datetime import timedelta
 from typing import TypeVar
 
 import torch
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment, TorchElasticEnvironment
 from torch import distributed
 
 from datamodules.errors import UserError
+from lit_modules import slurm
 from lit_modules.hardware import device_of
 from lit_modules.settings import SystemSettings
 
@@ -24,34 +20,42 @@ LONGEST_WAIT = timedelta(days=2)
 """Others wait while the first process downloads or summarises. A process that dies is noticed at once."""
 
 
-def environment() -> ClusterEnvironment:
+def environment(settings: SystemSettings) -> ClusterEnvironment:
     if TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
-    return SLURMEnvironment(auto_requeue=False) if _is_slurm_task() else LightningEnvironment()
-
-
-def _is_slurm_task() -> bool:
-    return "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+    return slurm.SlurmStep(settings.devices) if slurm.is_task() else LightningEnvironment()
 
 
 def was_launched() -> bool:
     """Whether this process is one of several that torchrun, srun or our own launcher started."""
-    return _is_slurm_task() or ("LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1)
+    return slurm.is_task() or ("LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1)
+
+
+def _gpu_index(cluster: ClusterEnvironment, settings: SystemSettings) -> int:
+    visible = torch.cuda.device_count()
+    if isinstance(cluster, slurm.SlurmStep) and cluster.has_own_gpus(visible):
+        return 0
+    if visible < settings.devices:
+        raise UserError(f"PyTorch sees {visible} GPUs, and each process needs its own. Lower --devices.")
+    return cluster.local_rank()
 
 
 @contextmanager
 def joined(settings: SystemSettings) -> Iterator[None]:
-    cluster, wanted = environment(), settings.devices * settings.num_nodes
-    started = int(os.environ["SLURM_STEP_NUM_TASKS" if _is_slurm_task() else "WORLD_SIZE"])
-    if started != wanted:
+    cluster = environment(settings)
+    wanted = settings.devices * settings.num_nodes
+    if slurm.is_task():
+        cluster.validate_settings(settings.devices, settings.num_nodes)
+    elif (started := int(os.environ["WORLD_SIZE"])) != wanted:
         raise UserError(
             f"{started} processes were started, and --devices times --num-nodes is {wanted}. Make them agree."
         )
     if on_gpu := device_of(settings).type == "cuda":
-        torch.cuda.set_device(cluster.local_rank())
+        torch.cuda.set_device(_gpu_index(cluster, settings))
+    from_environment = {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
     distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-        init_method="env://" if "MASTER_ADDR" in os.environ else f"tcp://{cluster.main_address}:{cluster.main_port}",
+        init_method="env://" if from_environment else f"tcp://{cluster.main_address}:{cluster.main_port}",
         rank=cluster.node_rank() * settings.devices + cluster.local_rank(),
         world_size=wanted,
         timeout=LONGEST_WAIT,
