@@ -117,6 +117,7 @@ class Learner(System):
             for loss in self.losses(step.examples):
                 self.manual_backward(loss)
                 total += loss.detach()
+                del loss  # An 8-bit layer's activations last as long as the graph does.
         weights = [weight for group in optimizer.optimizer.param_groups for weight in group["params"]]
         if world.size() > 1:
             total = self._exchange(total, weights)

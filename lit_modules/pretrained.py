@@ -6,6 +6,7 @@ from typing import Any
 
 from datamodules.errors import UserError, first_line
 from datamodules.hashing import digest_files
+from lit_modules.remote_code import DEQUANTISED, quantisation_of, without_hub_kernels
 
 RANDOM = "random:"
 MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt", ".jinja"}
@@ -19,9 +20,19 @@ class Pretrained:
     folder: Path | None
 
     def load(self, auto_class: Any, **options: Any) -> Any:
+        from transformers import PreTrainedConfig, PreTrainedModel
+
+        source = self.folder or self.name
         where = {} if self.folder else {"revision": self.revision}
         try:
-            return auto_class.from_pretrained(self.folder or self.name, trust_remote_code=False, **where, **options)
+            if hasattr(auto_class, "_model_mapping") or issubclass(auto_class, PreTrainedModel):
+                config, _ = PreTrainedConfig.get_config_dict(source, **where)
+                if "quantization_config" in options and quantisation_of(config) in DEQUANTISED:
+                    raise UserError(f"'{self.name}' is already quantised. Use --set load_in_8bit=false.")
+                options |= without_hub_kernels(self.name, config)
+            return auto_class.from_pretrained(source, trust_remote_code=False, **where, **options)
+        except UserError:
+            raise
         except Exception as error:  # Each file format and hub failure has its own class.
             raise UserError(
                 f"Cannot load '{self.name}' with {auto_class.__name__}: {first_line(error)}\n"

@@ -9,14 +9,14 @@ from benchmarks.runs.fit import fit
 from benchmarks.runs.run import base_of, load_data
 from datamodules.errors import UserError
 from lit_modules.adapters.card import Card
-from lit_modules.adapters.factors import Factors
+from lit_modules.adapters.factors import Factors, Parents
 from lit_modules.adapters.merge import reduced, stacked
 from lit_modules.adapters.tuned import TunedMerge
 from lit_modules.hardware import dtype_of, tune_memory
 
 
 class Tuning:
-    def __init__(self, card: Card, request: Request, config: Any, layers: dict[str, list[Factors]]) -> None:
+    def __init__(self, card: Card, request: Request, parents: Parents, layers: dict[str, list[Factors]]) -> None:
         """`card` is the adapters' joint card. It brings the base and the prompts, and `fit` fills in its cost."""
         if not any("data" in scope for layer in request.layers for scope in (layer, *layer.get("tasks", {}).values())):
             raise UserError("`tuned` fits on validation examples. Say whose with --data: a path, `official` or `demo`.")
@@ -36,7 +36,7 @@ class Tuning:
             }
         )
         self.card, self.data = card, load_data(self.settings, learn_from="validation")
-        self.system = TunedMerge(self.settings, self.data.tasks, config, layers)
+        self.system = TunedMerge(self.settings, self.data.tasks, parents, layers)
 
     def identity(self) -> dict[str, Any]:
         """What else determines the fitted weights."""

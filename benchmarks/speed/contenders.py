@@ -130,7 +130,9 @@ def trl(job: Job, scratch: Path, rows_at_once: int = 0, attention: str = "sdpa",
 
     settings, lora = job.settings, job.settings.lora
     datasets.disable_progress_bars()
-    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=settings.dtype, attn_implementation=attention)
+    model = AutoModelForCausalLM.from_pretrained(
+        job.model, dtype=settings.dtype, attn_implementation=attention, use_kernels=False
+    )
     at_once = rows_at_once or settings.batch_size
     rows = {"prompt": job.prompts, "completion": [job.lead + answer + job.end for answer in job.answers]}
     config = SFTConfig(

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from datamodules.errors import UserError
 from datamodules.hashing import draw
-from lit_modules.adapters.factors import Factors, read_factors
+from lit_modules.adapters.factors import Factors, Parents, read_factors
+from lit_modules.adapters.prompting import check_same_tokenizer
 from lit_modules.settings import MergeSettings
 
 EXACT_SVD_SIDE = 1024
@@ -18,31 +18,32 @@ EXACT_SVD_SIDE = 1024
 
 def stacked(parts: Sequence[Factors], weights: Sequence[float]) -> Factors:
     """The weighted sum of the products B·A, exactly and with no cross terms."""
-    b = torch.cat([part.b * weight for part, weight in zip(parts, weights, strict=True)], dim=1)
-    return Factors(b, torch.cat([part.a for part in parts]))
+    b = torch.cat([part.b * weight for part, weight in zip(parts, weights, strict=True)], dim=-1)
+    return Factors(b, torch.cat([part.a for part in parts], dim=-2))
 
 
 def reduced(factors: Factors, rank: int) -> Factors:
     """The best approximation of that rank, found without forming the product."""
-    (left, b), (right, a) = torch.linalg.qr(factors.b), torch.linalg.qr(factors.a.T)
-    core = factorised(b @ a.T, rank)
-    return Factors(left @ core.b, core.a @ right.T)
+    left, b = torch.linalg.qr(factors.b)
+    right, a = torch.linalg.qr(factors.a.mT)
+    core = factorised(b @ a.mT, rank)
+    return Factors(left @ core.b, core.a @ right.mT)
 
 
 def factorised(update: Tensor, rank: int) -> Factors:
-    if min(update.shape) <= max(EXACT_SVD_SIDE, 2 * rank):
+    if min(update.shape[-2:]) <= max(EXACT_SVD_SIDE, 2 * rank):
         u, s, vh = torch.linalg.svd(update, full_matrices=False)
     else:
         u, s, v = torch.svd_lowrank(update, q=2 * rank, niter=4)
-        vh = v.T
-    return Factors(u[:, :rank] * s[:rank], vh[:rank])
+        vh = v.mT
+    return Factors(u[..., :rank] * s[..., None, :rank], vh[..., :rank, :])
 
 
 def _ties(updates: Tensor, weights: Tensor, density: float) -> Tensor:
     """Keep each update's largest entries, elect a sign per entry, and average the updates that agree with it."""
-    sizes = updates.abs().flatten(1)
+    sizes = updates.abs()
     least = sizes.kthvalue(sizes.shape[1] - max(1, int(density * sizes.shape[1])) + 1, dim=1).values
-    kept = updates * (updates.abs() >= least[:, None, None])
+    kept = updates * (updates.abs() >= least[:, None])
     agree = kept * (weights * kept).sum(0).sign() > 0
     # Equal weights that sum to 1 give the plain mean of those that agree.
     return (weights * len(updates) * kept * agree).sum(0) / agree.sum(0).clamp(min=1)
@@ -54,21 +55,26 @@ def _dare(updates: Tensor, weights: Tensor, density: float) -> Tensor:
 
 
 ON_PRODUCTS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {"ties": _ties, "dare": _dare}
+"""Each takes a flattened update per adapter."""
 
 
-def read_layers(folders: Sequence[Path]) -> tuple[Any, dict[str, list[Factors]]]:
-    """The first config, and each layer's factors by adapter. One that leaves a layer alone has rank 0 there."""
+def read_layers(folders: Sequence[Path]) -> tuple[Parents, dict[str, list[Factors]]]:
+    """What the adapters share, and each layer's factors by adapter. One that leaves a layer alone has rank 0 there."""
     configs, adapters = zip(*map(read_factors, folders), strict=True)
+    check_same_tokenizer(folders)
+    on_parameters = [config for config in configs if config.target_parameters]
+    if len({frozenset(config.target_parameters) for config in on_parameters}) > 1:
+        raise UserError("The adapters have different target_parameters. Merge adapters that share them.")
     layers = {}
     for layer in sorted({layer for adapter in adapters for layer in adapter}):
         present = [adapter[layer] for adapter in adapters if layer in adapter]
-        if len({(len(b), a.shape[1]) for b, a in present}) > 1:
+        if len({(b.shape[:-1], a.shape[-1]) for b, a in present}) > 1:
             raise UserError(
                 f"The adapters' shapes differ at {layer}, so their bases differ. Merge adapters of one base."
             )
-        nothing = Factors(present[0].b[:, :0], present[0].a[:0])
+        nothing = Factors(present[0].b[..., :0], present[0].a[..., :0, :])
         layers[layer] = [adapter.get(layer, nothing) for adapter in adapters]
-    return configs[0], layers
+    return Parents(folders, (on_parameters or configs)[0]), layers
 
 
 def weights_for(count: int, settings: MergeSettings) -> list[float]:
@@ -89,11 +95,12 @@ def merge_layers(
 
 
 def _merge(layer: str, parts: list[Factors], method: str, settings: MergeSettings) -> Factors:
-    weights, ranks = weights_for(len(parts), settings), [len(part.a) for part in parts]
+    weights = weights_for(len(parts), settings)
+    ranks = [part.rank for part in parts]
     if method in ON_PRODUCTS:
         updates = torch.stack([b @ a for b, a in parts])
-        update = ON_PRODUCTS[method](updates, torch.tensor(weights)[:, None, None], settings.density)
-        return factorised(update, settings.rank or sum(ranks))
+        update = ON_PRODUCTS[method](updates.flatten(1), torch.tensor(weights)[:, None], settings.density)
+        return factorised(update.view_as(updates[0]), settings.rank or sum(ranks))
     if method == "factor-mean":
         if len(set(ranks)) > 1:
             raise UserError(f"factor-mean needs equal ranks, and {layer} has ranks {ranks}. Use --method mean.")

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from datamodules.task import Task
-from lit_modules.adapters.factors import Factors, write_factors
+from lit_modules.adapters.factors import Factors, Parents, write_factors
 from lit_modules.adapters.merge import stacked, weights_for
 from lit_modules.llm.module import LanguageModel
 from lit_modules.settings import SystemSettings
@@ -19,10 +18,11 @@ from lit_modules.settings import SystemSettings
 class _Mixing(nn.Module):
     """Scales each adapter's columns of a stacked B."""
 
-    def __init__(self, weights: list[float], ranks: list[int], like: Tensor) -> None:
+    def __init__(self, weights: list[float], parts: list[Factors], like: Tensor) -> None:
         super().__init__()
         self.weights = nn.Parameter(like.new_tensor(weights))
-        owners = [owner for owner, rank in enumerate(ranks) for _ in range(rank)]
+        experts = parts[0].a.shape[:-2].numel()
+        owners = [owner for owner, part in enumerate(parts) for _ in range(part.rank * experts)]
         self.owners = owners + [0] * (like.shape[1] - len(owners))  # The padding is zero anyway.
 
     def forward(self, b: Tensor) -> Tensor:
@@ -34,23 +34,25 @@ class TunedMerge(LanguageModel):
         self,
         settings: SystemSettings,
         tasks: Mapping[str, Task],
-        config: Any,
+        parents: Parents,
         layers: dict[str, list[Factors]],
     ) -> None:
         super().__init__("tuned", settings, tasks)
-        self.peft_config, self.layers = config, layers
+        self.parents = parents
+        self.layers = layers
 
     def start_learning(self) -> None:
         whole = {layer: stacked(parts, [1.0] * len(parts)) for layer, parts in self.layers.items()}
         with TemporaryDirectory() as folder:
-            write_factors(Path(folder), whole, self.peft_config)
-            self.restore(Path(folder))
+            write_factors(Path(folder), whole, self.parents)
+            self.backbone.load_adapter(Path(folder))
+        self.backbone.restore_prompting(self.parents.folders[0])
         self.backbone.model.requires_grad_(False)
         mixings = []
         for layer, parts in self.layers.items():
             b = self.backbone.model.get_submodule(layer).lora_B["default"]
             start = weights_for(len(parts), self.settings.merging)
-            mixings.append(_Mixing(start, [len(part.a) for part in parts], b.weight))
+            mixings.append(_Mixing(start, parts, b.weight))
             parametrize.register_parametrization(b, "weight", mixings[-1])
         self.mixings = nn.ParameterList(mixing.weights for mixing in mixings)
 

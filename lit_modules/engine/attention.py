@@ -9,10 +9,12 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from lit_modules.engine.cache import RowCache
+from lit_modules.engine.kernels import without_cudnn_attention
 from lit_modules.engine.sizes import aligned
 from lit_modules.engine.tree import Tree
 
 NAME = "aislebench"
+EXTRAS = {"softcap": "capped scores", "s_aux": "sinks", "position_bias": "a position bias"}
 
 
 class UnsupportedAttention(Exception):
@@ -30,9 +32,17 @@ def _attention(
     layout: "TreeLayout | RowLayout | None" = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    extras = [attention_mask, *(options.get(name) for name in ("softcap", "s_aux", "position_bias"))]
-    if layout is None or any(extra is not None for extra in extras) or key.shape != value.shape:
-        raise UnsupportedAttention
+    if layout is None:
+        raise UnsupportedAttention("is not handed the layout of the tokens")
+    if attention_mask is not None:
+        raise UnsupportedAttention("has a mask of its own")
+    for option, feature in EXTRAS.items():
+        if options.get(option) is not None:
+            raise UnsupportedAttention(f"has {feature}")
+    if key.shape != value.shape:
+        raise UnsupportedAttention("has keys and values of different sizes")
+    if getattr(module, "layer_idx", None) is None:
+        raise UnsupportedAttention("does not know its layer")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Layouts take and give [tokens, heads, width].
     query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
@@ -85,7 +95,8 @@ class _Blocks:
         index, mask = self._tensors
         key, value = (functional.embedding(index, rows).view(blocks, key_heads, -1, width) for rows in (key, value))
         if not query.is_cpu:
-            return functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+            with without_cudnn_attention():
+                return functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
         # On blocks this small, two products beat the CPU's fused kernel.
         weights = ((query * scale) @ key.mT).add_(mask).softmax(-1)
         return functional.dropout(weights, dropout, training=dropout > 0) @ value

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from datetime import date
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -11,15 +10,12 @@ from tokenizers import AddedToken, Tokenizer
 from datamodules.errors import UserError
 from datamodules.prompts import MARK, Prompt, Slot, cut
 from lit_modules.engine.grammar import trie_of
+from lit_modules.engine.template import ChatTemplate
 from lit_modules.engine.tree import Tokens
 
-SLOT = "\ue000"
-"""Stands for a turn's text while the chat template is rendered."""
 ANCHOR = "\n"
 """Precedes an answer while it is tokenised, so that SentencePiece adds no space of its own."""
 BLANK_LINE = "\n\n"
-# Some templates print the date, and a prompt must not change from one day to the next.
-TEMPLATE_DAY = date(2025, 1, 1)
 LONGEST_TOKEN = 32
 
 
@@ -47,9 +43,17 @@ def token_ends(tokenizer: Tokenizer, budget: int, text: str) -> list[int]:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, max_length: int, end_tokens: Sequence[int] = (), processor: Any = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        end_tokens: Sequence[int] = (),
+        processor: Any = None,
+        after_generation_prompt: bool = False,
+    ) -> None:
         """An image-text model's `processor` holds its chat template."""
-        self.tokenizer, self.max_length, self._processor = tokenizer, max_length, processor
+        self.tokenizer = tokenizer
+        self.max_length = max_length
         self.dropped_before_slot = ""
         self.slot_tokens: Callable[[Slot], Tokens] | None = None
         self._tokenizer = text_tokenizer(tokenizer)
@@ -57,6 +61,7 @@ class Encoder:
         self._special = {number: token.content for number, token in added.items() if token.special}
         self._special_name = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
         self.is_chat = bool((processor or tokenizer).chat_template)
+        self.template = ChatTemplate(tokenizer, processor, after_generation_prompt) if self.is_chat else None
         self._frames = cache(self._frame)
         self.pieces = lru_cache(8192)(self.answers)
         self.trie = lru_cache(2048)(lambda pieces, first: trie_of(pieces, self.pieces(pieces, first)))
@@ -65,14 +70,11 @@ class Encoder:
         self._anchor = self._ids([ANCHOR])[0]
         self._start: Tokens = []
         self.lead, self.end = " ", tokenizer.eos_token_id
-        if self.is_chat:
-            asked, answered = self._render(1), self._render(2).split(SLOT)
-            opening = asked.split(SLOT)[1]
-            gap = answered[1].removeprefix(opening)
-            self.lead = gap if gap.isspace() else ""
-            closing = self._ids([answered[2]], literal=False)[0]
+        if self.template:
+            self.lead = self.template.answer_prefix
+            closing = self._ids([self.template.closing], literal=False)[0]
             self.end = next((token for token in closing if token in self._special), self.end)
-        if not self.is_chat or (processor and not self._render(1).startswith(tokenizer.bos_token or "")):
+        if not self.is_chat or (processor and not self._frames(1)[0].startswith(tokenizer.bos_token or "")):
             self._start = [token for token in tokenizer.encode("a")[:1] if token in self._special]
         if self.end is None:
             raise UserError("The model's tokenizer has no end token. Set eos_token in tokenizer_config.json.")
@@ -95,21 +97,9 @@ class Encoder:
         tokenizer.encode_special_tokens = True
         return [encoding.ids for encoding in encodings]
 
-    def _render(self, turns: int) -> str:
-        content = [{"type": "text", "text": SLOT}] if self._processor else SLOT
-        return self.tokenizer.apply_chat_template(
-            [{"role": ("user", "assistant")[turn % 2], "content": content} for turn in range(turns)],
-            chat_template=self._processor.chat_template if self._processor else None,
-            tokenize=False,
-            add_generation_prompt=turns % 2 == 1,
-            enable_thinking=False,
-            date_string=TEMPLATE_DAY.strftime("%d %b %Y"),
-            strftime_now=TEMPLATE_DAY.strftime,
-        )
-
     def _frame(self, turns: int) -> list[str]:
         """The template's own text, before, between and after the turns."""
-        return self._render(turns).split(SLOT) if self.is_chat else ["", ""]
+        return self.template.frames(turns) if self.template else ["", ""]
 
     def _spans(self, prompt: Prompt) -> list[str]:
         """The template's text and the turns' text, by turns."""

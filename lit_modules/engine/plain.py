@@ -6,7 +6,6 @@ from itertools import groupby
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.score import greedy, option_scores
@@ -20,10 +19,14 @@ def generate(runner: Runner, writers: Sequence[Writer], closers: Tokens) -> Iter
     def length(writer: Writer) -> int:
         return len(writer.prompt) + len(writer.tokens)
 
+    def needs_equal_length(writer: Writer) -> bool:
+        # A row must reach a rotary switch by its own length, and not by that of a batch mate.
+        return length(writer) <= runner.rope_switch < longest or not runner.ignores_left_padding
+
+    # A finished row goes on growing until its whole batch is done.
+    longest = max(map(length, writers), default=0) + max((writer.limit for writer in writers), default=0)
     ordered = sorted(writers, key=length)
-    # Not every recurrent model ignores padding on the left, so their batches need none.
-    stateful = getattr(runner.model, "_is_stateful", False)
-    for _, group in groupby(ordered, key=lambda writer: stateful and length(writer)):
+    for _, group in groupby(ordered, key=lambda writer: needs_equal_length(writer) and length(writer)):
         alike = list(group)
         for start in range(0, len(alike), ROWS):
             batch = alike[start : start + ROWS]
@@ -66,13 +69,9 @@ def write(runner: Runner, writers: Sequence[Writer], inputs: Mapping[str, Tensor
     def finished(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
         return runner.tensor([writer.done for writer in writers])
 
-    runner.use_attention(ours=False)
-    runner.model.generation_config = GenerationConfig()  # The model's own may sample or penalise repeats.
-    with runner.precision():
-        runner.model.generate(
-            **inputs,
-            max_new_tokens=max(writer.limit - start for writer, start in zip(writers, starts, strict=True)),
-            logits_processor=[choose],
-            stopping_criteria=[finished],
-            pad_token_id=0,
-        )
+    runner.stock_generate(
+        **inputs,
+        max_new_tokens=max(writer.limit - start for writer, start in zip(writers, starts, strict=True)),
+        logits_processor=[choose],
+        stopping_criteria=[finished],
+    )

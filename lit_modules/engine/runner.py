@@ -2,20 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from lit_modules.engine import attention
-from lit_modules.engine.attention import RowLayout, TreeLayout
+from lit_modules.engine.attention import RowLayout, TreeLayout, UnsupportedAttention
+from lit_modules.engine.kernels import without_cudnn_attention
+from lit_modules.engine.sizes import Sizes
 from lit_modules.engine.tree import Tokens, Tree, packs
-from lit_modules.settings import EngineSettings
+
+UNLIMITED = 2**31
 
 
 class Runner:
-    def __init__(self, model: Any, settings: EngineSettings) -> None:
+    def __init__(self, model: Any, settings: Sizes) -> None:
         self.model, self.settings = model, settings
         self.precision: Callable[[], AbstractContextManager] = nullcontext
         self.embed: Callable[[Tensor], Tensor] | None = None
@@ -23,8 +29,22 @@ class Runner:
         self.token_bytes = 0
         """The size of one token's keys and values, if the model takes trees."""
         self.stock_attention = model.config._attn_implementation
-        self.reach = _reach(model.config.get_text_config()) if self._agrees_with_plain_rows() else 0
+        config = model.config.get_text_config()
+        self.rope_switch = _rope_switch(config)
+        """Past this length the rotary table changes, for every row of a batch."""
+        self.obstacle = self._obstacle_to_trees()
+        """Why the model runs on plain rows, if it does."""
+        self.reach = 0 if self.obstacle else min(_window(config), self.rope_switch)
         """The longest sequence for which a tree gives the model's own answer."""
+
+    def path(self, max_length: int) -> dict[str, Any]:
+        """How sequences of up to `max_length` tokens are run, and why."""
+        if self.obstacle:
+            return {"path": "plain", "path_reason": self.obstacle}
+        if self.reach < max_length:
+            cause = "the rotary table changes" if self.reach == self.rope_switch else "attention has a window"
+            return {"path": "mixed", "path_reason": f"{cause} at {self.reach} tokens"}
+        return {"path": "tree", "path_reason": None}
 
     def use_attention(self, ours: bool) -> None:
         self.switch_attention(attention.NAME if ours else self.stock_attention)
@@ -65,10 +85,20 @@ class Runner:
             if max(map(len, chosen)) <= self.reach:
                 yield pack, self._tree_logits(chosen, wanted)
                 continue
-            rows = max(1, self.settings.pack_tokens // max(map(len, chosen)))
-            for start in range(0, len(pack), rows):
-                part = slice(start, start + rows)
-                yield pack[part], self._plain_logits(chosen[part], wanted[part])
+            for batch in self._plain_batches({number: len(sequences[number]) for number in pack}):
+                yield batch, self._plain_logits([sequences[n] for n in batch], [counts[n] for n in batch])
+
+    def _plain_batches(self, lengths: dict[int, int]) -> Iterator[list[int]]:
+        """Padding would carry a short row past the rotary switch, so no batch has rows on both sides of it."""
+
+        def is_long(number: int) -> bool:
+            return lengths[number] > self.rope_switch
+
+        for _, group in groupby(sorted(lengths, key=is_long), key=is_long):
+            numbers = list(group)
+            rows = max(1, self.settings.pack_tokens // max(lengths[number] for number in numbers))
+            for start in range(0, len(numbers), rows):
+                yield numbers[start : start + rows]
 
     def _tree_logits(self, sequences: list[Tokens], counts: list[int]) -> Tensor:
         tree = Tree.of(sequences)
@@ -87,31 +117,65 @@ class Runner:
         return torch.cat([row[end - count : end] for row, end, count in zip(logits, ends, counts, strict=True)])
 
     @torch.no_grad()
-    def _agrees_with_plain_rows(self) -> bool:
+    def _obstacle_to_trees(self) -> str | None:
+        """Tries a small tree against a plain row. Any error but the attention's own refusal is a real one."""
         config = self.model.config.get_text_config()
-        kinds = set(getattr(config, "layer_types", None) or [])
-        if getattr(self.model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
-            return False
+        kinds = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
+        if kinds:
+            return f"the model has layers of the kind {', '.join(sorted(kinds))}"
+        self.use_attention(ours=True)
+        if self.model.config._attn_implementation != attention.NAME:
+            return "the model's attention cannot be replaced"
         sequences = [[11, 12, 13, 21, 22, 23, 24, 25], [11, 12, 13, 31, 32, 33]]
         tree = Tree.of(sequences)
         layout = TreeLayout(tree, keep=True)
         try:
-            packed = self.logits(layout, tree.paths[1][-3:]).float()
-            self.token_bytes = layout.kept()[:, :, 0].nbytes
-        except Exception:  # Whatever a model trips over here, its own attention will still serve.
-            return False
-        plain = self._plain_logits(sequences[1:], [3]).float()
+            packed = self.logits(layout, tree.paths[1][-3:])
+        except UnsupportedAttention as refusal:
+            return f"the model's attention {refusal}"
+        if layout.layers_seen != list(range(config.num_hidden_layers)):
+            return "the model's layers do not each attend once"
+        if len({state.shape for state in layout.states}) > 1:
+            return "the model's layers have keys of different sizes"
+        if not self._agree(packed, self._plain_logits(sequences[1:], [3])):
+            return "a tree gives other logits than a plain row"
+        self.token_bytes = layout.kept()[:, :, 0].nbytes
+        return None
+
+    @cached_property
+    def ignores_left_padding(self) -> bool:
+        """Some models carry padding into a recurrent state, and some count it among the positions."""
+        row = [11, 12, 13, 21, 22, 23]
+        logits = []
+        for padding in (0, 18):
+            mask = self.tensor([[0] * padding + [1] * len(row)])
+            inputs = self.inputs([[0] * padding + row]) | {"attention_mask": mask}
+            output = self.stock_generate(**inputs, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+            logits.append(output.logits[0])
+        return self._agree(*logits)
+
+    def stock_generate(self, **options: Any) -> Any:
+        self.use_attention(ours=False)
+        self.model.generation_config = GenerationConfig()  # The model's own may sample or penalise repeats.
+        with self.precision(), without_cudnn_attention():
+            return self.model.generate(**options, pad_token_id=0)
+
+    def _agree(self, logits: Tensor, expected: Tensor) -> bool:
         exact = self.model.dtype == torch.float32 and not getattr(self.model, "is_quantized", False)
-        close = bool((packed - plain).norm() <= (1e-3 if exact else 0.15) * plain.norm())
-        return close and layout.layers_seen == list(range(config.num_hidden_layers))
+        tolerance = (1e-3 if exact else 0.15) * expected.float().norm()
+        return logits.shape == expected.shape and bool((logits.float() - expected.float()).norm() <= tolerance)
 
 
-def _reach(config: Any) -> int:
-    """Past a window some keys are hidden, and past its trained length a dynamic rotary table changes."""
-    limits = [2**31]
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
-        limits.append(getattr(config, "sliding_window", None) or 2**31)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("dynamic", "longrope"):
-        limits.append(rope.get("original_max_position_embeddings") or config.max_position_embeddings)
-    return min(limits)
+def _window(config: Any) -> int:
+    """Past a window some keys are hidden."""
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return (slides and getattr(config, "sliding_window", None)) or UNLIMITED
+
+
+def _rope_switch(config: Any) -> int:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    # Some models have a set of parameters for each kind of layer.
+    tables = [table for table in (parameters, *parameters.values()) if isinstance(table, dict)]
+    switches = [config.max_position_embeddings for table in tables if table.get("rope_type") == "dynamic"]
+    switches += [table["original_max_position_embeddings"] for table in tables if table.get("rope_type") == "longrope"]
+    return min(switches, default=UNLIMITED)

@@ -47,6 +47,7 @@ def answer_losses(
         targets = runner.tensor([token for number in pack for token in answers[number]])
         scale = runner.tensor([weights[number] for number in pack for _ in answers[number]])
         yield _CrossEntropy.apply(logits, targets, scale)
+        del logits  # Else they and their graph would last through the next pack's forward pass.
 
 
 def greedy(logits: Tensor) -> Tokens:

@@ -1,14 +1,24 @@
 """Rounded lengths, and pack and batch sizes for the memory that a GPU has left once the model is loaded."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from lit_modules.settings import EngineSettings
+if TYPE_CHECKING:
+    from lit_modules.settings import EngineSettings
 
 ALIGN = 16
 """Lengths are rounded up to this, since each new matrix shape costs a kernel set-up."""
 LARGEST_PACK, MOST_ROWS = 8192, 512
 SHARE = 0.4
 """Of the free memory, for activations and again for the generation cache."""
+
+
+class Sizes(Protocol):
+    """What the engine reads of `EngineSettings`. It thus runs where only torch and transformers are installed."""
+
+    pack_tokens: int
+    rows: int
+    cache_mb: int
+    drafts: bool
 
 
 def aligned(length: int, step: int = ALIGN) -> int:
@@ -26,14 +36,17 @@ def activation_bytes(config: Any, weight_bytes: int) -> int:
     return (config.num_hidden_layers * (20 * config.hidden_size + 5 * inner) + 2 * config.vocab_size) * weight_bytes
 
 
-def fitted(engine: EngineSettings, free: int, token_bytes: int, longest: int) -> tuple[EngineSettings, bool]:
-    """Sizes left at their defaults follow `free`. Also says whether a sequence of `longest` needs checkpointing."""
-    tokens = SHARE * free / token_bytes
-    chosen = {
-        "pack_tokens": min(LARGEST_PACK, _rounded_down(tokens)),
+def sizes_for(free: int, token_bytes: int) -> dict[str, int]:
+    return {
+        "pack_tokens": min(LARGEST_PACK, _rounded_down(SHARE * free / token_bytes)),
         "rows": MOST_ROWS,
         "cache_mb": _rounded_down(SHARE * free / 2**20),
     }
-    defaults = EngineSettings()
+
+
+def fitted(engine: "EngineSettings", free: int, token_bytes: int, longest: int) -> tuple["EngineSettings", bool]:
+    """Sizes left at their defaults follow `free`. Also says whether a sequence of `longest` needs checkpointing."""
+    defaults = type(engine)()
+    chosen = sizes_for(free, token_bytes)
     changes = {key: value for key, value in chosen.items() if getattr(engine, key) == getattr(defaults, key)}
-    return engine.model_copy(update=changes), longest > 2 * tokens
+    return engine.model_copy(update=changes), longest > 2 * SHARE * free / token_bytes

@@ -1,5 +1,6 @@
 """What a prompt needs of items beyond their titles: usable photos, and summaries that are written once."""
 
+import gc
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +10,8 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.files.cache import look_up, store
@@ -17,6 +20,7 @@ from datamodules.hashing import digest_file
 from datamodules.item_prompts import FROM_PHOTO, shown_items
 from datamodules.prompts import MARK, Part, Prompt, Slot, fields_in, filled
 from datamodules.task import Task
+from lit_modules.engine.kernels import without_cudnn_attention
 from lit_modules.hardware import dtype_of
 from lit_modules.pretrained import locate
 from lit_modules.settings import SystemSettings
@@ -75,6 +79,13 @@ class Summariser:
         system.on_predict_start()
         return system
 
+    def unload(self) -> None:
+        """Make room for the ranker. A model's parts refer to each other, so only the collector frees it."""
+        if self.pretrained and "system" in vars(self):
+            del self.system
+            gc.collect()
+            torch.cuda.empty_cache()
+
     def summaries(self, questions: dict[int, Question], progress: Progress) -> Iterator[tuple[int, str, float]]:
         """Each item's answer to its question about its photo, and the seconds that it once took."""
         keys = {item: (text, photo and digest_file(photo)) for item, (text, photo) in questions.items()}
@@ -83,9 +94,9 @@ class Summariser:
         for start in range(0, len(missing), BATCH):
             progress(start, len(missing))
             system, batch, clock = self.system, missing[start : start + BATCH], time.perf_counter()
-            texts = system.reply(
-                [summary_prompt(*question) for _, question in batch], self.settings.summaries.max_new_tokens
-            )
+            prompts = [summary_prompt(*question) for _, question in batch]
+            with without_cudnn_attention():
+                texts = system.reply(prompts, self.settings.summaries.max_new_tokens)
             seconds = (time.perf_counter() - clock) / len(batch)
             for (key, _), text in zip(batch, texts, strict=True):
                 found[key] = store(
@@ -155,6 +166,7 @@ class ItemSteps:
                 total += seconds
             task.set_item_texts(name, texts)
         if count := sum(map(len, questions.values())):
+            self.summariser.unload()
             written, self.summariser.written = self.summariser.written, 0
             task.source.counts |= {"summaries written": written, "summaries reused": count - written}
         return total

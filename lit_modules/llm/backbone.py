@@ -14,8 +14,9 @@ from transformers import (
     GenerationConfig,
 )
 
-from datamodules.errors import UserError, first_line
-from lit_modules.adapters.factors import read_adapter
+from datamodules.errors import UserError
+from lit_modules.adapters.lora import fold_lora, new_lora, stored_lora
+from lit_modules.adapters.prompting import adapter_tokenizer, answers_after_generation_prompt, mark_template_position
 from lit_modules.engine.encode import Encoder
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.sizes import activation_bytes, fitted
@@ -56,12 +57,9 @@ class Backbone:
                 "Pass one to --model, or use --method bert for an encoder and --method t5 for an encoder-decoder."
             )
         ends = self.model.generation_config.eos_token_id
-        self.encoder = Encoder(
-            tokenizer,
-            min(settings.max_length, getattr(config, "max_position_embeddings", None) or settings.max_length),
-            ends if isinstance(ends, list) else [ends],
-            self._processor,
-        )
+        self._end_tokens = ends if isinstance(ends, list) else [ends]
+        max_length = min(settings.max_length, getattr(config, "max_position_embeddings", None) or settings.max_length)
+        self.encoder = Encoder(tokenizer, max_length, self._end_tokens, self._processor)
         self.engine, self._short_of_memory = settings.engine, False
         if self.model.device.type == "cuda":
             free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
@@ -83,40 +81,46 @@ class Backbone:
         return vision
 
     def new_adapter(self) -> None:
-        from peft import LoraConfig
-
-        lora = self.settings.lora
-        self._attach(
-            LoraConfig(
-                r=lora.rank,
-                lora_alpha=lora.alpha,
-                lora_dropout=lora.dropout,
-                target_modules=lora.targets,
-                task_type="CAUSAL_LM",
-            ),
-            "Mend lora.targets.",
-        )
+        self._use(new_lora(self.model, self.settings.lora))
 
     def load_adapter(self, folder: Path) -> None:
-        from peft import get_peft_model_state_dict, set_peft_model_state_dict
+        self._use(stored_lora(self.model, folder))
 
-        config, weights = read_adapter(folder)
-        cure = f"The adapter in {folder} was made for another model. Pass its own base to --model."
-        self._attach(config, cure)
-        needed = get_peft_model_state_dict(self.adapted, save_embedding_layers=False)
-        shapes = {name: weight.shape for name, weight in weights.items()}
-        strays = [name for name, weight in needed.items() if shapes.get(name) != weight.shape]
-        if strays := strays or set_peft_model_state_dict(self.adapted, weights).unexpected_keys:
-            raise UserError(f"The weight {strays[0]} does not fit. {cure}")
+    def save_adapter(self, folder: Path) -> None:
+        self.adapted.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)
 
-    def _attach(self, config: Any, cure: str) -> None:
-        from peft import get_peft_model
+    def save_prompting(self, folder: Path) -> None:
+        if self.encoder.template and self.encoder.template.moves_answer:
+            mark_template_position(folder)
 
-        bitsandbytes()  # PEFT imports it whenever it is installed.
-        try:
-            self.adapted = get_peft_model(self.model, config)
-        except ValueError as error:
-            raise UserError(f"LoRA does not fit the model: {first_line(error)} {cure}") from error
+    def restore_prompting(self, folder: Path) -> None:
+        """Prompts get the tokenizer, the template and the place of the answer that a checkpoint was trained with."""
+        base = self.encoder.tokenizer
+        tokenizer = adapter_tokenizer(folder, base)
+        after_generation_prompt = answers_after_generation_prompt(folder)
+        if tokenizer is not base:
+            self._check_tokenizer(tokenizer, folder)
+        elif not (after_generation_prompt and self.encoder.template and self.encoder.template.moves_answer):
+            return
+        if self._processor:
+            self._processor.tokenizer = tokenizer
+            if tokenizer.chat_template not in (None, base.chat_template):
+                self._processor.chat_template = tokenizer.chat_template
+        max_length = self.encoder.max_length
+        self.encoder = Encoder(tokenizer, max_length, self._end_tokens, self._processor, after_generation_prompt)
+
+    def _check_tokenizer(self, tokenizer: Any, folder: Path) -> None:
+        rows = self.model.config.get_text_config().vocab_size
+        # Some published tokenizers already have a few tokens beyond their model's embedding.
+        if len(tokenizer) > max(rows, len(self.encoder.tokenizer)):
+            raise UserError(
+                f"The tokenizer in {folder} has {len(tokenizer)} tokens, but the model embeds only {rows}. "
+                "Save the adapter with save_embedding_layers=True."
+            )
+
+    def _use(self, adapted: Any) -> None:
+        self.adapted = adapted
         self.runner.precision = partial(mixed_precision, self.settings)
         for module in self.model.modules():
             if hasattr(module, "cast_input_dtype_enabled"):
@@ -135,6 +139,11 @@ class Backbone:
 
         if self.sharded:
             return
+        if self.runner.rope_switch < self.encoder.max_length:  # Processes would make unequal numbers of passes.
+            raise UserError(
+                f"The rotary table of '{self.name}' changes after {self.runner.rope_switch} tokens, which fsdp "
+                "cannot follow. Lower max_length to that, or use --strategy ddp."
+            )
         layers = max(
             (own for own in self.model.get_decoder().modules() if isinstance(own, torch.nn.ModuleList)), key=len
         )
@@ -147,7 +156,7 @@ class Backbone:
     def fold(self) -> None:
         """Add the adapter into the weights, where it costs no time. 8-bit weights are too coarse to hold it."""
         if self.adapted is not None and not getattr(self.model, "is_quantized", False):
-            self.adapted.merge_and_unload()
+            fold_lora(self.adapted, self.model)
             self.adapted, self.runner.precision = None, nullcontext
 
     def export(self, folder: Path) -> None:

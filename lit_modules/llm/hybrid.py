@@ -86,8 +86,7 @@ class HybridModel(LanguageModel):
         return self.fusion.names if self.fusion else []
 
     def save(self, folder: Path) -> None:
-        if self.backbone.adapted:
-            super().save(folder)
+        super().save(folder)
         if self.fusion:
             save_file(self.fusion.state_dict(), folder / FILE)
             self.fusion.vectors.save(folder)
@@ -95,7 +94,8 @@ class HybridModel(LanguageModel):
     def restore(self, folder: Path) -> None:
         stages = read_card(folder).training.get("stages", ["text"])
         if stages != ["fusion"]:
-            super().restore(folder)
+            self.backbone.load_adapter(folder)
+        self.backbone.restore_prompting(folder)
         if stages != ["text"]:
             vectors = ItemVectors.restored(folder, self.task, self.settings, self.settings.fusion.modalities)
             load_weights(self._fuse(vectors), folder / FILE)

@@ -51,9 +51,11 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
 
 def fuse_adapter(model: nn.Module) -> None:
     """Applies to plain LoRA on unquantised, frozen layers. Any other layer keeps PEFT's way."""
+    from peft.tuners import lora
+
     layer: Any
     for layer in model.modules():
-        if type(getattr(layer, "base_layer", None)) is nn.Linear and not layer.lora_variant:
+        if type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant:
             biases = (layer.base_layer.bias, layer.lora_B["default"].bias)
             if biases[1] is None and not (biases[0] is not None and biases[0].requires_grad):
                 layer.forward = partial(_adapted, layer)

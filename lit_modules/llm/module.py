@@ -13,7 +13,7 @@ from datamodules.item_prompts import Dress
 from datamodules.prompts import Prompt
 from datamodules.task import Task
 from lit_modules.engine import plain
-from lit_modules.engine.encode import Encoded
+from lit_modules.engine.encode import Encoded, Encoder
 from lit_modules.engine.generate import generate
 from lit_modules.engine.grammar import Cursor, Trie
 from lit_modules.engine.score import answer_losses
@@ -42,25 +42,34 @@ class LanguageModel(Learner):
     def prepare(self, pretrained: Pretrained) -> None:
         for_photos = not self.tasks or any(map(shows_photos, self.tasks.values()))  # A summariser has no tasks.
         self.backbone = Backbone(pretrained, self.settings, for_photos)
-        self.encoder, self.runner = self.backbone.encoder, self.backbone.runner
+        self.runner = self.backbone.runner
+
+    @property
+    def encoder(self) -> Encoder:
+        """An adapter may bring its own."""
+        return self.backbone.encoder
 
     def sizes(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
-        self.backbone.engine = self.runner.settings = EngineSettings(**earlier) if earlier else self.backbone.engine
-        return self.backbone.engine.model_dump()
+        if earlier:
+            self.backbone.engine = EngineSettings(**{key: earlier[key] for key in EngineSettings.model_fields})
+        self.runner.settings = self.backbone.engine
+        return self.backbone.engine.model_dump() | self.runner.path(self.encoder.max_length)
 
     def start_learning(self) -> None:
         self.backbone.new_adapter()
         self.adapter = nn.ParameterList(weight for weight in self.backbone.model.parameters() if weight.requires_grad)
 
     def save(self, folder: Path) -> None:
-        self.backbone.adapted.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)
+        if self.backbone.adapted:
+            self.backbone.save_adapter(folder)
+        self.backbone.save_prompting(folder)
 
     def export(self, folder: Path) -> None:
         self.backbone.export(folder)
 
     def restore(self, folder: Path) -> None:
         self.backbone.load_adapter(folder)
+        self.backbone.restore_prompting(folder)
 
     def train(self, mode: bool = True) -> Self:
         self.backbone.model.train(mode)

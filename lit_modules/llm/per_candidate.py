@@ -77,6 +77,7 @@ class PerCandidate(HybridModel):
                 -functional.log_softmax(own, 0)[target] for (_, _, own), target in zip(pack, targets, strict=True)
             ]
             yield torch.stack(losses).sum() * counts / len(examples)
+            del pack, losses  # Else their graph would last through the next pack's forward pass.
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
         answers = []
