@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: benchmark test lint setup
+.PHONY: benchmark test lint gpu-check setup
 
 benchmark: setup
 	$(BIN)/lightning run benchmark --task esci
@@ -13,6 +13,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It installs nothing, so that it runs without a network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.speed.gpu_check
 
 setup: .venv/installed
 

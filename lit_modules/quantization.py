@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
@@ -23,3 +24,9 @@ def bitsandbytes() -> Any:
         del modules["kernels"]
         if kernels:
             modules["kernels"] = kernels
+
+
+def prepare_for_peft() -> None:
+    """PEFT imports bitsandbytes whenever it is installed, so it is first imported our way."""
+    if find_spec("bitsandbytes"):
+        bitsandbytes()

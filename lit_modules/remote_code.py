@@ -6,7 +6,7 @@ from datamodules.errors import UserError
 
 BUILT_IN = {
     "attn_implementation": (None, "eager", "sdpa"),
-    "experts_implementation": (None, "eager", "grouped_mm", "batched_mm"),
+    "experts_implementation": (None, "auto", "eager", "grouped_mm", "batched_mm"),
 }
 DEQUANTISED = ("mxfp4", "fp8")
 NEED_HUB_KERNELS = ("eetq", "fbgemm_fp8", "metal", "nvfp4")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
@@ -18,6 +19,7 @@ class SlurmStep(SLURMEnvironment):
     def __init__(self, devices: int) -> None:
         self.devices = devices
         self.auto_requeue = False
+        self.requeue_signal = signal.SIGUSR1
 
     def world_size(self) -> int:
         return int(os.environ["SLURM_STEP_NUM_TASKS"])

@@ -1,11 +1,11 @@
 from argparse import SUPPRESS, ArgumentParser
-from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from benchmarks import speed
 from benchmarks.cli import ARGUMENTS, reported
+from benchmarks.speed.markdown import print_table
 from datamodules.errors import UserError
 
 RUN_FLAGS = ("--task", "--data", "--photos", "--profile", "--model", "--adapter", "--dtype", "--config", "--set")
@@ -22,13 +22,6 @@ OWN_FLAGS: dict[str, dict[str, Any]] = {
     "--share": {"type": float, "default": 1.0, "help": "of the official sizes"},
     "folder": {"type": Path, "help": "for 3 GB of invented files"},
 }
-
-
-def _print(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header)):
-        print(f"| {' | '.join(row)} |")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def against_peer(
@@ -53,20 +46,20 @@ def against_peer(
         flags |= {"limit": rows} | ({} if "adapter" in flags else {"method": "zero-shot"})
     settings = resolve(Request.of(**flags))
     if breakdown:
-        _print(HEADER, race.our_breakdown(settings))
+        print_table(HEADER, race.our_breakdown(settings))
     else:
-        _print(race.HEADER, race.race(settings, batch_sizes, repeats, only, once))
+        print_table(race.HEADER, race.race(settings, batch_sizes, repeats, only, once))
 
 
 def main(work: str, **options: Any) -> None:
     if work == "shape":
         from benchmarks.speed import shape
 
-        _print(shape.HEADER, shape.shape_race(**options))
+        print_table(shape.HEADER, shape.shape_race(**options))
     elif work == "scale":
         from benchmarks.speed import scale
 
-        _print(scale.HEADER, scale.scale_rows(**options))
+        print_table(scale.HEADER, scale.scale_rows(**options))
     elif work == "photos":
         from benchmarks.config import Request, resolve
         from benchmarks.libraries import quiet_libraries
@@ -74,7 +67,7 @@ def main(work: str, **options: Any) -> None:
 
         count = options.pop("rows")
         with quiet_libraries():
-            _print(photos.HEADER, photos.photo_race(resolve(Request.of(**{"task": "rerank", **options})), count))
+            print_table(photos.HEADER, photos.photo_race(resolve(Request.of(**{"task": "rerank", **options})), count))
     else:
         against_peer(work, **options)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
 from statistics import median
+from types import SimpleNamespace
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
@@ -12,17 +13,26 @@ from benchmarks.speed.ceiling import Operations, ceiling, clock
 from lit_modules.engine.generate import generate
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.score import answer_losses
-from lit_modules.engine.sizes import activation_bytes, fitted
+from lit_modules.engine.sizes import Sizes, activation_bytes, sizes_for
 from lit_modules.engine.tree import Tokens
 from lit_modules.engine.writer import Writer
 from lit_modules.llm.linear import fuse_adapter
-from lit_modules.quantization import bitsandbytes
-from lit_modules.settings import EngineSettings
+from lit_modules.quantization import prepare_for_peft
 
 HEADER = ["work", "ours, s", "plain, s", "times ours", "of ceiling", "agreement"]
 LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000}
 INSTRUCTION, QUERY, PRODUCT, PRODUCTS_PER_QUERY, ANSWER, STEP = 72, 8, 48, 8, 32, 8
 """In tokens and rows, about as in ESCI."""
+
+
+def default_sizes(config: LlamaConfig, device: torch.device, dtype: torch.dtype) -> Sizes:
+    """As a run would choose them. A GPU's need none of the settings' packages."""
+    if device.type == "cuda":
+        sizes = sizes_for(torch.cuda.mem_get_info()[0], activation_bytes(config, dtype.itemsize))
+        return SimpleNamespace(**sizes, drafts=True)
+    from lit_modules.settings import EngineSettings
+
+    return EngineSettings()
 
 
 class Race:
@@ -31,10 +41,10 @@ class Race:
     ) -> None:
         with device:
             self.model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        self.device, self.batch_size, engine = device, batch_size, EngineSettings()
-        if device.type == "cuda":
-            engine, _ = fitted(engine, torch.cuda.mem_get_info()[0], activation_bytes(config, dtype.itemsize), 0)
-        self.runner, self.operations = Runner(self.model, engine), Operations(self.model)
+        self.device = device
+        self.batch_size = batch_size
+        self.runner = Runner(self.model, default_sizes(config, device, dtype))
+        self.operations = Operations(self.model)
         tokens = partial(Random(0).choices, range(3, config.vocab_size))
         instruction, queries = tokens(k=INSTRUCTION), [tokens(k=QUERY) for _ in range(rows)]
         self.prompts = [instruction + queries[row // PRODUCTS_PER_QUERY] + tokens(k=PRODUCT) for row in range(rows)]
@@ -106,7 +116,7 @@ class Race:
             yield row(
                 work, *(self._timed(partial(way, limit), repeats) for way in (self.our_writing, self.plain_writing))
             )
-        bitsandbytes()
+        prepare_for_peft()
         get_peft_model(self.model, LoraConfig(r=16, target_modules="all-linear"))
         plain = self._timed(partial(self.training, False), repeats)
         fuse_adapter(self.model)

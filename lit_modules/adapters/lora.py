@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from datamodules.errors import UserError, first_line
 from lit_modules.adapters.factors import PREFIX, read_adapter
-from lit_modules.quantization import bitsandbytes
+from lit_modules.quantization import prepare_for_peft
 from lit_modules.settings import LoraSettings
 
 MAMBA_MODELS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -16,7 +16,7 @@ MAMBA_MODELS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def _attach(model: Any, config: Any, cure: str) -> Any:
-    bitsandbytes()  # PEFT imports it whenever it is installed.
+    prepare_for_peft()
     from peft import get_peft_model
 
     try:
@@ -64,7 +64,9 @@ def stored_lora(model: Any, folder: Path) -> Any:
             raise
         raise UserError(f"The weight {rest.partition(':')[0]} does not fit. {cure}") from error
     missing = [name for name in report.missing_keys if ".lora_" in name]
-    if strays := missing or report.unexpected_keys:
+    # PEFT saves a resized embedding under its wrapper's name as well, and never reads that copy.
+    unexpected = [name for name in report.unexpected_keys if ".modules_to_save.weight" not in name]
+    if strays := missing or unexpected:
         raise UserError(f"The weight {strays[0]} does not fit. {cure}")
     return adapted
 

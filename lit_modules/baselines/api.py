@@ -122,7 +122,7 @@ class ApiModel(System):
             prompt, limit, _ = self._asked(task, example)
             reply = self.client.reply(self._request(prompt, limit), self._asks_for_logprobs())
             if reply["text"].strip():
-                return "logprobs" in reply
+                return bool(reply.get("logprobs"))
         return False
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:

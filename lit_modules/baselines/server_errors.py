@@ -4,7 +4,7 @@ import re
 
 BLOCKED = re.compile(
     r"content_filter|contentfiltered|responsibleaipolicyviolation|content_policy_violation|content management policy"
-    r"|content filtering policy|invalid_prompt|prohibited_content|data_inspection_failed|flagged"
+    r"|content filtering policy|invalid_prompt|prohibited_content|data_inspection_failed|(input|prompt) was flagged"
 )
 NO_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit)|credit[_ ]balance|billing_|(spend|usage) limit")
 TOO_LONG = re.compile(
@@ -18,18 +18,23 @@ def status_of(error: Exception) -> int | None:
     return getattr(error, "status_code", None)
 
 
+def _wording(error: Exception) -> str:
+    """The message, and the codes that only the body holds."""
+    return f"{error} {getattr(error, 'body', '')}".lower()
+
+
 def is_blocked(error: Exception) -> bool:
     """Whether a content filter refused this one request."""
-    return status_of(error) in (400, 403) and bool(BLOCKED.search(str(error).lower()))
+    return status_of(error) in (400, 403) and bool(BLOCKED.search(_wording(error)))
 
 
 def names_logprobs(error: Exception) -> bool:
-    return status_of(error) in (400, 403, 422, 500, 501) and "logprob" in str(error).lower()
+    return status_of(error) in (400, 403, 422, 500, 501) and "logprob" in _wording(error)
 
 
 def is_unexplained_rejection(error: Exception) -> bool:
     """Whether the server may have rejected a parameter without naming it."""
-    text = str(error).lower()
+    text = _wording(error)
     return status_of(error) in (400, 422) and not any(
         sign.search(text) for sign in (BLOCKED, NO_CREDIT, TOO_LONG, BAD_KEY)
     )
@@ -37,7 +42,7 @@ def is_unexplained_rejection(error: Exception) -> bool:
 
 def cure_for(error: Exception, key_env: str) -> str:
     status = status_of(error)
-    text = str(error).lower()
+    text = _wording(error)
     if status == 402 or NO_CREDIT.search(text):
         return "The account's quota or credit is used up. Add credit, or raise its spending limit."
     if status == 413 or TOO_LONG.search(text):

@@ -117,6 +117,7 @@ class Runner:
         return torch.cat([row[end - count : end] for row, end, count in zip(logits, ends, counts, strict=True)])
 
     @torch.no_grad()
+    @without_cudnn_attention()
     def _obstacle_to_trees(self) -> str | None:
         """Tries a small tree against a plain row. Any error but the attention's own refusal is a real one."""
         config = self.model.config.get_text_config()

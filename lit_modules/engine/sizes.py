@@ -15,10 +15,14 @@ SHARE = 0.4
 class Sizes(Protocol):
     """What the engine reads of `EngineSettings`. It thus runs where only torch and transformers are installed."""
 
-    pack_tokens: int
-    rows: int
-    cache_mb: int
-    drafts: bool
+    @property
+    def pack_tokens(self) -> int: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def cache_mb(self) -> int: ...
+    @property
+    def drafts(self) -> bool: ...
 
 
 def aligned(length: int, step: int = ALIGN) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel
 
 from datamodules.files.media import open_photo
+from lit_modules.engine.kernels import without_cudnn_attention
 from lit_modules.hardware import device_of, dtype_of
 from lit_modules.pretrained import Pretrained
 from lit_modules.settings import SystemSettings
@@ -31,6 +32,7 @@ def _vector(output: Any) -> Tensor:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def _encoded(sources: Sequence[Any], read: Callable[[Any], Any], encode: Callable[[list[Any]], Tensor]) -> Tensor:
     vectors = torch.zeros(len(sources), 0)
     with ThreadPoolExecutor(4) as pool:

@@ -42,13 +42,14 @@ MODELS = {
     "mistral, short window": (lambda: tf.MistralConfig(**GROUPED, sliding_window=9), False),
     "gemma2, capped scores": (lambda: tf.Gemma2Config(**GROUPED, head_dim=8), False),
     "bloom, alibi": (lambda: tf.BloomConfig(**COMMON, hidden_size=32, n_layer=2, n_head=4), False),
+    "rwkv, which remembers padding": (lambda: tf.RwkvConfig(**COMMON, hidden_size=16, num_hidden_layers=2), False),
     "mamba, recurrent": (lambda: tf.MambaConfig(**COMMON, hidden_size=16, num_hidden_layers=2), False),
 }
 
 
-def build(name, device="cpu"):
+def build(name):
     torch.manual_seed(0)
-    return tf.AutoModelForCausalLM.from_config(MODELS[name][0]()).eval().to(device)
+    return tf.AutoModelForCausalLM.from_config(MODELS[name][0]()).eval()
 
 
 def prompts(count, seed=0, shared=7):
@@ -121,26 +122,16 @@ def test_long_prompts_of_unequal_depth_equal_plain_rows():
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
-def check_scores_and_outputs(name, device):
-    plain, options = build(name, device), [[5], [5, 6], [7, 8, 9], [30]]
+@pytest.mark.parametrize("name", MODELS)
+def test_option_scores_and_free_output_equal_plain_rows(name):
+    plain, options = build(name), [[5], [5, 6], [7, 8, 9], [30]]
     writers = [Writer(prompt, 5, ends, options) for prompt in prompts(7)]
-    assert len(list(generate(Runner(build(name, device), EngineSettings(pack_tokens=90)), writers, [END]))) == 7
+    assert len(list(generate(Runner(build(name), EngineSettings(pack_tokens=90)), writers, [END]))) == 7
     for writer in writers:
         with torch.no_grad():
             expected = [log_probabilities(plain, writer.prompt, [*option, END]).sum().item() for option in options]
         assert writer.scores == pytest.approx(expected, abs=1e-4)
         assert writer.tokens == greedy(plain, writer.prompt, 5)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_option_scores_and_free_output_equal_plain_rows(name):
-    check_scores_and_outputs(name, "cpu")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_the_same_on_a_gpu(name):
-    check_scores_and_outputs(name, "cuda")
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -277,3 +268,31 @@ def test_changing_one_example_leaves_its_pack_mate_alone():
         tree = Tree.of([other, mate])
         results.append(runner.logits(TreeLayout(tree), np.array(tree.paths[1])))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), ValueError("a broken layer")])
+def test_a_real_error_in_the_self_check_surfaces(error):
+    model = build("llama")
+    errors = [error]
+
+    def fail_once(*_):
+        if errors:
+            raise errors.pop()
+
+    model.model.layers[1].register_forward_pre_hook(fail_once)
+    with pytest.raises(type(error)):
+        Runner(model, EngineSettings())
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "reason"),
+    [
+        ("mistral, short window", "mixed", "window at 9 tokens"),
+        ("gemma2, capped scores", "plain", "capped scores"),
+        ("bloom, alibi", "plain", "cannot be replaced"),
+    ],
+)
+def test_a_slower_path_is_named_with_its_reason(name, path, reason):
+    described = Runner(build(name), EngineSettings()).path(max_length=100)
+    assert described["path"] == path
+    assert reason in described["path_reason"]

@@ -24,7 +24,6 @@ SMALL = {
     "vocab_size": 99,
 }
 IDS = torch.arange(3, 23).view(2, 10)
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
@@ -68,10 +67,9 @@ def test_operations_are_counted_as_torch_counts_them():
     assert ours.total == theirs.get_flop_counts()["Global"][torch.ops.aten.mm]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_race_without_a_download_agrees_with_plain_transformers(device):
+def test_the_race_without_a_download_agrees_with_plain_transformers():
     config = LlamaConfig(**SMALL, initializer_range=0.2)
-    rows = list(Race(config, torch.device(device), torch.float32, rows=8, batch_size=4).rows(repeats=1))
+    rows = list(Race(config, torch.device("cpu"), torch.float32, rows=8, batch_size=4).rows(repeats=1))
     assert [row[-1] for row in rows] == ["100%"] * 3
 
 
@@ -86,21 +84,3 @@ def test_the_breakdown_counts_each_pass_of_the_job_once(method, second):
     assert min(shares) >= 0
     assert sum(shares) == pytest.approx(100, abs=4)
     assert torch.nn.Linear.__call__ is original
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"load_in_8bit": True},
-        {"task": "bundles", "method": "per-candidate"},
-        {"task": "bundles", "method": "clhe"},
-        {"task": "rerank", "method": "mm"},
-    ],
-)
-def test_whole_runs_on_a_gpu(smoke, settings):
-    run = smoke(device="cuda", **settings)
-    assert run["device"] == "cuda"
-    assert run["results"][0]["cost"]["peak_memory_mb"] > 0
-    assert all(sample["valid"] for sample in run.samples() if sample["decoding"] != "free")
