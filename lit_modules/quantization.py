@@ -1,4 +1,4 @@
-"""Importing bitsandbytes without a download, and without the compiler."""
+"""8-bit weights, with bitsandbytes imported without a download and without the compiler."""
 
 import importlib
 import logging
@@ -30,3 +30,14 @@ def prepare_for_peft() -> None:
     """PEFT imports bitsandbytes whenever it is installed, so it is first imported our way."""
     if find_spec("bitsandbytes"):
         bitsandbytes()
+
+
+def eight_bit_config(model_config: Any) -> Any:
+    from transformers import BitsAndBytesConfig
+
+    bitsandbytes()
+    # A Mamba layer multiplies by the weight of its time step directly, which 8 bits rule out.
+    has_time_step = any(hasattr(model_config, name) for name in ("time_step_rank", "mamba_dt_rank"))
+    return BitsAndBytesConfig(
+        load_in_8bit=True, llm_int8_skip_modules=["lm_head", "dt_proj"] if has_time_step else None
+    )

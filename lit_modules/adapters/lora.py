@@ -25,16 +25,22 @@ def _attach(model: Any, config: Any, cure: str) -> Any:
         raise UserError(f"LoRA does not fit the model: {first_line(error)} {cure}") from error
 
 
+def _unadaptable(model: Any) -> list[str]:
+    """Layers that `all-linear` must leave out. Some routers are linear layers that return more than their product."""
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    routers = [name for name, module in linear.items() if type(module).__name__.endswith("Router")]
+    return [*routers, "out_proj"] if model.config.model_type in MAMBA_MODELS else routers
+
+
 def new_lora(model: Any, settings: LoraSettings) -> Any:
     from peft import LoraConfig
     from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 
-    spares_mamba = settings.targets == "all-linear" and model.config.model_type in MAMBA_MODELS
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
         target_modules=settings.targets,
-        exclude_modules=["out_proj"] if spares_mamba else None,
+        exclude_modules=(_unadaptable(model) or None) if settings.targets == "all-linear" else None,
         task_type="CAUSAL_LM",
     )
     adapted = _attach(model, config, "Mend lora.targets.")

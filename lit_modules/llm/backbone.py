@@ -10,7 +10,6 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    BitsAndBytesConfig,
     GenerationConfig,
 )
 
@@ -24,7 +23,7 @@ from lit_modules.hardware import device_of, dtype_of, mixed_precision
 from lit_modules.llm.linear import fuse_adapter, prepack
 from lit_modules.llm.vision import Vision
 from lit_modules.pretrained import Pretrained
-from lit_modules.quantization import bitsandbytes
+from lit_modules.quantization import eight_bit_config
 from lit_modules.settings import SystemSettings
 
 
@@ -40,14 +39,12 @@ class Backbone:
             from transformers import AutoModelForImageTextToText, AutoProcessor
 
             kind, self._processor = AutoModelForImageTextToText, pretrained.load(AutoProcessor)
-        if settings.load_in_8bit:
-            bitsandbytes()
         self.model, report = pretrained.load(
             kind,
             dtype=getattr(torch, dtype_of(settings)),
             device_map={"": device_of(settings)},
             output_loading_info=True,
-            **({"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if settings.load_in_8bit else {}),
+            **({"quantization_config": eight_bit_config(config)} if settings.load_in_8bit else {}),
         )
         config = self.model.config.get_text_config()
         # Many saved configs carry an `is_decoder` that their architecture never reads.

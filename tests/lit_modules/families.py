@@ -81,7 +81,7 @@ class Family:
     config: dict = field(default_factory=dict)
     sentencepiece: bool = False
     unadapted: tuple[str, ...] = ()
-    """Linear layers that PEFT refuses to adapt."""
+    """Linear layers that PEFT cannot adapt."""
 
 
 SIZE = {
@@ -119,6 +119,8 @@ LONG_ROPE = {
 WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2}
 MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 16}
+JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 3, "mamba_d_state": 4}
+LLAMA_4 = {"num_local_experts": 3, "intermediate_size_mlp": 32, "attention_chunk_size": 16}
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 FAMILIES = {
     "Llama 2": Family("llama", "none", "tree", {"num_key_value_heads": 4}, sentencepiece=True),
@@ -135,6 +137,8 @@ FAMILIES = {
     "SmolLM3": Family("smollm3", "date function", "tree", {"no_rope_layers": [1, 0]}),
     "gpt-oss": Family("gpt_oss", "channel header", "plain", {**EXPERTS, **WINDOWS, "num_local_experts": 3}),
     "Falcon-H1": Family("falcon_h1", "empty thought", "plain", MAMBA, unadapted=("out_proj",)),
+    "Jamba": Family("jamba", "plain turns", "plain", JAMBA),
+    "Llama 4": Family("llama4_text", "plain turns", "plain", LLAMA_4, unadapted=("router",)),
     "GPT-2": Family("gpt2", "none", "tree", NO_DROPOUT),
 }
 

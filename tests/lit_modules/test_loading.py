@@ -64,3 +64,9 @@ def test_other_quantised_models_are_refused_by_name(method, settings, cause):
 def test_a_path_is_recorded_again_on_resuming_from_sizes_that_lack_it(planned):
     earlier = {"pack_tokens": 64, "rows": 3, "cache_mb": 9, "drafts": False}
     assert planned().system.sizes(earlier) == earlier | {"path": "tree", "path_reason": None}
+
+
+def test_a_mamba_hybrid_trains_in_8_bits():
+    run = run_on_pairs(model=build("Jamba"), load_in_8bit=True, epochs=2, learning_rate=0.01)
+    first, second = (row["train/loss"] for row in run["card"]["history"])
+    assert second < first
