@@ -34,6 +34,10 @@ WRAPPER = re.compile(r"</?answer>|<\|(?:START_RESPONSE|END_RESPONSE|begin_of_sol
 """Some models also mark the answer that follows a thought."""
 
 
+def opens_a_thought(text: str) -> bool:
+    return re.search(rf"(?:{OPENING})\s*\Z", text) is not None
+
+
 def ends_a_thought(text: str) -> bool:
     return re.search(rf"(?:{CLOSING})\s*\Z", text) is not None
 

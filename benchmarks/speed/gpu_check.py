@@ -13,7 +13,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "WANDB_MODE": "offline"}
 ENGINE = ("torch", "transformers", "numpy")
-RUNS = (*ENGINE, "accelerate", "datasets", "lightning", "peft", "platformdirs", "pydantic", "rich", "seqeval", "pytest")
+RUNS = (*ENGINE, "accelerate", "datasets", "lightning", "peft", "platformdirs", "pydantic", "rich", "pytest")
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--disable-warnings")
 
 

@@ -28,8 +28,9 @@ def generate(runner: Runner, writers: Sequence[Writer], closers: Tokens) -> Iter
     ordered = sorted(writers, key=length)
     for _, group in groupby(ordered, key=lambda writer: needs_equal_length(writer) and length(writer)):
         alike = list(group)
-        for start in range(0, len(alike), ROWS):
-            batch = alike[start : start + ROWS]
+        size = ROWS if runner.generates_in_batches else 1
+        for start in range(0, len(alike), size):
+            batch = alike[start : start + size]
             for writer in batch:
                 _score(runner, writer, closers)
             rows = [writer.prompt + writer.tokens for writer in batch]

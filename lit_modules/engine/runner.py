@@ -146,14 +146,29 @@ class Runner:
     @cached_property
     def ignores_left_padding(self) -> bool:
         """Some models carry padding into a recurrent state, and some count it among the positions."""
+        return self._generates_as_alone(padding=18)
+
+    @cached_property
+    def generates_in_batches(self) -> bool:
+        """RWKV's cached steps mix up the rows of a batch."""
+        return self.ignores_left_padding or self._generates_as_alone(padding=0)
+
+    def _generates_as_alone(self, padding: int) -> bool:
         row = [11, 12, 13, 21, 22, 23]
-        logits = []
-        for padding in (0, 18):
-            mask = self.tensor([[0] * padding + [1] * len(row)])
-            inputs = self.inputs([[0] * padding + row]) | {"attention_mask": mask}
-            output = self.stock_generate(**inputs, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
-            logits.append(output.logits[0])
-        return self._agree(*logits)
+        mate = [31] * (padding + len(row))
+
+        def first_rows_logits(rows: list[Tokens]) -> Tensor:
+            output = self.stock_generate(
+                **self.inputs(rows),
+                attention_mask=self.tensor(rows).ne(0).long(),
+                max_new_tokens=2,
+                prefix_allowed_tokens_fn=lambda *_: [24],  # Else rounding could choose another token.
+                return_dict_in_generate=True,
+                output_logits=True,
+            )
+            return torch.stack(output.logits)[:, 0]
+
+        return self._agree(first_rows_logits([[0] * padding + row, mate]), first_rows_logits([row]))
 
     def stock_generate(self, **options: Any) -> Any:
         self.use_attention(ours=False)

@@ -4,7 +4,7 @@ from datetime import date
 from typing import Any
 
 from datamodules.errors import UserError, first_line
-from lit_modules.thoughts import ends_a_thought
+from lit_modules.thoughts import ends_a_thought, opens_a_thought
 
 SLOT = "\ue000"
 """Stands for a turn's text while the template is rendered."""
@@ -73,5 +73,7 @@ def _is_elsewhere(opening: str, before_answer: str) -> bool:
     """Compares what follows a user's turn in a generation prompt and in a finished conversation."""
     if opening.split() == before_answer.split():
         return False
+    if before_answer.startswith(opening) or opens_a_thought(opening):
+        return True
     # Some templates switch thinking off with an empty thought that only the generation prompt shows.
-    return before_answer.startswith(opening) or not ends_a_thought(opening)
+    return opening.startswith(before_answer) and not ends_a_thought(opening)

@@ -42,7 +42,6 @@ MODELS = {
     "mistral, short window": (lambda: tf.MistralConfig(**GROUPED, sliding_window=9), False),
     "gemma2, capped scores": (lambda: tf.Gemma2Config(**GROUPED, head_dim=8), False),
     "bloom, alibi": (lambda: tf.BloomConfig(**COMMON, hidden_size=32, n_layer=2, n_head=4), False),
-    "rwkv, which remembers padding": (lambda: tf.RwkvConfig(**COMMON, hidden_size=16, num_hidden_layers=2), False),
     "mamba, recurrent": (lambda: tf.MambaConfig(**COMMON, hidden_size=16, num_hidden_layers=2), False),
 }
 
@@ -296,3 +295,23 @@ def test_a_slower_path_is_named_with_its_reason(name, path, reason):
     described = Runner(build(name), EngineSettings()).path(max_length=100)
     assert described["path"] == path
     assert reason in described["path_reason"]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        tf.RwkvConfig(**COMMON, hidden_size=16, num_hidden_layers=2),
+        tf.PegasusConfig(
+            **COMMON, init_std=0.2, d_model=32, decoder_layers=2, decoder_ffn_dim=32, forced_eos_token_id=None
+        ),
+    ],
+    ids=["mixes up rows", "counts padding among the positions"],
+)
+def test_a_model_whose_own_batches_differ_gives_its_single_rows(config):
+    torch.manual_seed(0)
+    model = tf.AutoModelForCausalLM.from_config(config).eval()
+    rows = [[5, 6, 7], [8, 9, 10], *prompts(2)]
+    expected = [greedy(model, row, 6) for row in rows]
+    writers = [Writer(row, 6, ends) for row in rows]
+    list(generate(Runner(model, EngineSettings()), writers, [END]))
+    assert [writer.tokens for writer in writers] == expected

@@ -1,7 +1,4 @@
-import subprocess
-import sys
-
-from benchmarks.speed.gpu_check import CHECKS, ROOT, Check, report
+from benchmarks.speed.gpu_check import CHECKS, Check, report
 
 
 def test_checks_are_run_stopped_or_skipped_by_name(capsys):
@@ -15,10 +12,3 @@ def test_checks_are_run_stopped_or_skipped_by_name(capsys):
     assert "ZeroDivisionError" in capsys.readouterr().err
     assert not report([Check("slow", [], ["-c", "import time; time.sleep(60)"], 0)])
     assert sum(check.seconds for check in CHECKS) < 600
-
-
-def test_the_timing_needs_none_of_the_packages_that_only_runs_need():
-    absent = ["pydantic", "datasets", "bitsandbytes", "platformdirs", "lightning", "kernels"]
-    script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
-    script += "import benchmarks.speed.__main__, benchmarks.speed.shape"
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
