@@ -94,6 +94,8 @@ tasks:
           instruction: A bundle holds these items.
           input: ["- {context}", "Does the next item belong in it? Answer Yes or No.", "- {candidates}"]
       per-candidate-vst: *belongs
+      linear: &linear-ranker {module: "lit_modules.recommenders.linear:LinearRanker"}
+      boosted: &boosted-ranker {module: "lit_modules.recommenders.boosted:BoostedRanker"}
   pog:
     <<: *bundles
     about: Fashion outfits from Taobao.
@@ -133,7 +135,7 @@ tasks:
           according to the given purchase history. You cannot generate products that are not in the given candidate list.
         - &layout Answer with a numbered list of their titles.
       keep: [candidates]
-    metrics: [ndcg@5, ndcg@10, ndcg@20, recall@1, recall@5, recall@10, recall@20, ndcg@1]
+    metrics: &rerank-metrics [ndcg@5, ndcg@10, ndcg@20, recall@1, recall@5, recall@10, recall@20, ndcg@1]
     floors: *item-floors
     limit: 200
     history: 5
@@ -145,6 +147,8 @@ tasks:
           input: ["- {context}", "Will they buy the next item? Answer Yes or No.", "- {candidates}"]
           keep: []
       per-candidate-vst: *next-purchase
+      linear: *linear-ranker
+      boosted: *boosted-ranker
   amazon_sports: {<<: *rerank, about: "Amazon 2014: Sports and Outdoors.", dataset: Sports_and_Outdoors}
   amazon_clothing: {<<: *rerank, about: "Amazon 2014: Clothing, Shoes and Jewelry.", dataset: Clothing_Shoes_and_Jewelry}
   amazon_beauty: {<<: *rerank, about: "Amazon 2014: Beauty.", dataset: Beauty}
@@ -154,22 +158,33 @@ methods:
   lora:
     about: Train a LoRA adapter on a causal language model.
     module: lit_modules.llm.module:LanguageModel
-    learns: true
   zero-shot:
     about: Ask the model as it is, locally or by --api.
     module: lit_modules.llm.module:LanguageModel
+    learns: false
   few-shot:
     about: The same, after four worked examples from the training set.
     module: lit_modules.llm.module:LanguageModel
+    learns: false
     shots: 4
   bert:
     about: Fine-tune an encoder to classify (esci, queryner).
     module: lit_modules.baselines.encoder:Classifier
-    learns: true
   t5:
     about: Fine-tune an encoder-decoder to write (amasum, descriptions).
     module: lit_modules.baselines.seq2seq:Seq2Seq
-    learns: true
+  linear:
+    about: A linear model on n-grams and overlaps, or on co-purchases and popularity. It takes seconds.
+    module: lit_modules.classic.linear:Linear
+  boosted:
+    about: Gradient-boosted trees on the same features.
+    module: lit_modules.classic.boosted:Boosted
+  encoder:
+    about: Fine-tune a small pretrained encoder.
+    module: lit_modules.encoders.module:Encoder
+  sasrec:
+    about: Self-attention over a shopper's purchases, scored against the whole catalogue.
+    module: lit_modules.recommenders.sasrec:SasRec
   floors:
     about: Only the task's floors, which need no model.
     module: lit_modules.baselines.floors:Floor
@@ -180,11 +195,9 @@ methods:
   bundle-llm:
     about: The lettered question with a fused feature token per item. LoRA is trained first, then the fusion.
     module: lit_modules.llm.hybrid:HybridModel
-    learns: true
   per-candidate: &per-candidate
     about: Ours, for bundles and reranking. The same tokens and stages, with a yes or a no for each candidate.
     module: lit_modules.llm.per_candidate:PerCandidate
-    learns: true
     fusion: {affinity: true}
   per-candidate-vst:
     <<: *per-candidate
@@ -194,7 +207,6 @@ methods:
     about: A hierarchical bundle encoder with contrastive losses, chosen from a grid on validation.
     module: lit_modules.bundlers.clhe:Clhe
     <<: &bundler
-      learns: true
       search: {learning_rate: [1.0e-2, 1.0e-3, 1.0e-4], weight_decay: [1.0e-3, 1.0e-4, 1.0e-5, 1.0e-6]}
       <<: &bundler-training
         optimizer: adam
@@ -212,8 +224,7 @@ methods:
 
   title-only: &strategy
     about: Rank from the titles of the user's purchases.
-    module: lit_modules.llm.module:LanguageModel
-    only_for: ranking
+    module: lit_modules.llm.module:Reranker
   mm:
     <<: *strategy
     about: Rank from their titles and photos.
@@ -303,6 +314,7 @@ profiles:
       amazon_toys: *smoke-rerank
     methods:
       bert: {model: "random:bert"}
+      encoder: {model: "random:bert"}
       t5: {model: "random:t5"}
       per-candidate-vst: {summaries: {model: "random:llava"}}
       clhe: &smoke-bundler {epochs: 2, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: []}}
@@ -354,9 +366,12 @@ profiles:
       multivae: *quick-bundler
       bilstm: *quick-bundler
       hypergraph: *quick-bundler
+      linear: &every-row {train_size: all, validation_size: 2000}
+      boosted: *every-row
+      sasrec: *every-row
+      encoder: &encoder {<<: *every-row, model: null}
       bert: &bert
         model: google-bert/bert-base-uncased
-        load_in_8bit: false
         learning_rate: 3.0e-5
         schedule: linear
         optimizer: adamw
@@ -396,7 +411,7 @@ profiles:
       spotify: &paper-playlists {<<: *paper-bundles, methods: {clhe: {epochs: 100}}}
       spotify_sparse: *paper-playlists
       rerank: &paper-rerank {model: llava-hf/llava-1.5-7b-hf, load_in_8bit: false, max_length: 4096,
-                             engine: {cache_mb: 8192}, features: *paper-features}
+                             engine: {cache_mb: 8192}, features: *paper-features, metrics: *rerank-metrics}
       amazon_sports: *paper-rerank
       amazon_clothing: *paper-rerank
       amazon_beauty: *paper-rerank
@@ -418,10 +433,13 @@ profiles:
       multivae: *bundler-training
       bilstm: *bundler-training
       hypergraph: *bundler-training
+      linear: *every-row
+      boosted: *every-row
+      sasrec: *every-row
+      encoder: *encoder
       bert: *bert
       t5: # The defaults of the transformers Trainer, as in the paper.
         model: google-t5/t5-base
-        load_in_8bit: false
         learning_rate: 5.0e-5
         schedule: linear
         warmup: 0
@@ -461,6 +479,10 @@ profiles:
       amazon_toys: *full-rerank
     methods:
       per-candidate-vst: {summaries: {model: *full-vision}}
+      linear: *every-row
+      boosted: *every-row
+      sasrec: *every-row
+      encoder: *encoder
       bert: {<<: *bert, epochs: 5}
       t5: {model: google/flan-t5-base, learning_rate: 3.0e-4, schedule: linear, max_length: 512}
       clhe: *bundler-training

@@ -1,14 +1,14 @@
 """The `lightning` program: a table from each command to its function in `benchmarks.commands`."""
 
-import atexit
-import gc
 import os
 import sys
+import traceback
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from benchmarks.failures import explained
+from benchmarks.libraries import as_program, is_debugging
 from datamodules.errors import UserError
 
 ARGUMENTS: dict[str, dict[str, Any]] = {
@@ -48,6 +48,8 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--force": {"action": "store_true", "help": "replace a file that this command did not write"},
     "--html": {"metavar": "FILE", "help": "also write a self-contained page"},
     "--seeds": {"type": int, "metavar": "N", "help": "repeat every run with this many seeds"},
+    "--parallel": {"type": int, "metavar": "N", "help": "cells to run side by side (default: one to a GPU)"},
+    "--cluster": {"metavar": "ADDRESS", "help": "run the cells on this Ray cluster"},
     "--format": {"choices": ["table", "markdown", "csv", "latex"]},
     "--against": {
         "choices": ["all", "first"],
@@ -63,7 +65,11 @@ RUN = (
 )
 COMMANDS = {
     "run benchmark": ("run", "train and score one method", f"{RUN} --predictions --html --force"),
-    "run study": ("study", "run a grid of benchmarks and compare them", f"name {RUN} --seeds --html --force"),
+    "run study": (
+        "study",
+        "run a grid of benchmarks and compare them",
+        f"name {RUN} --seeds --parallel --cluster --html --force",
+    ),
     "compare": (
         "compare",
         "one table of runs, with paired tests",
@@ -111,7 +117,8 @@ def parser() -> ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser().parse_args(arguments))
-    atexit.register(gc.freeze)  # Else Python spends a second on garbage before it exits.
+    if arguments is None:
+        as_program()
     from benchmarks import commands
 
     return reported(getattr(commands, options.pop("function")), options)
@@ -125,6 +132,8 @@ def reported(command: Callable[..., object], options: dict[str, Any]) -> int:
     except BrokenPipeError:  # As after `| head`. Python would complain again while closing the stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except UserError as error:
+        if is_debugging():
+            traceback.print_exc()
         print(f"Error: {error}", file=sys.stderr)
         return 2
     except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:

@@ -4,17 +4,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.config import Request, resolve, scoped
+from benchmarks.config import Request, resolve, scoped, unused_flags
 from benchmarks.console import note, show
 from benchmarks.layers import Layer, merged, validated
-from benchmarks.libraries import quiet_libraries
+from benchmarks.libraries import library_call
 from benchmarks.report.terminal import grid, run_report
-from benchmarks.settings import Prices
+from benchmarks.runs.watchers import WandbRun, Watchers
+from benchmarks.settings import Prices, RunSettings
 from datamodules.errors import UserError, unknown
 
 if TYPE_CHECKING:
     from benchmarks.runs.folder import Results
     from benchmarks.scoring.compare import Comparison
+    from datamodules.module import ShopDataModule
+    from lit_modules.system import System
 
 Place = str | Path
 
@@ -22,6 +25,10 @@ Place = str | Path
 def _several(places: Any) -> list[Any]:
     """A list of folders or `Results`, also when only one was given."""
     return [places] if isinstance(places, str | Path | dict) else list(places)
+
+
+def _listed(things: Any) -> list[Any]:
+    return list(things) if isinstance(things, list | tuple) else [things] if things else []
 
 
 def _results(run: Any) -> "Results":
@@ -46,16 +53,33 @@ def _metric_changes(request: Request, *keys: str) -> "Callable[[Results, str], L
     return changes
 
 
+def _resolved(settings: dict[str, Any]) -> RunSettings:
+    request = Request.of(**settings)
+    resolved = resolve(request)
+    if unused := unused_flags(request, resolved):
+        note(f"'{resolved.method}' does not use these settings here: {', '.join(unused)}.")
+    return resolved
+
+
 def run(
-    out: Place | None = None, dry_run: bool = False, html: Place | None = None, force: bool = False, **settings: Any
+    out: Place | None = None,
+    dry_run: bool = False,
+    html: Place | None = None,
+    force: bool = False,
+    callbacks: Any = None,
+    logger: Any = None,
+    **settings: Any,
 ) -> "Results | None":
     """Train and score one method. Returns the content of `results.json`, or None for a dry run.
 
-    On several nodes, or under torchrun or srun, only the first gets it.
+    Lightning `callbacks` see the method's training and prediction, and a `logger` gets its losses and scores.
+    On several nodes, or under torchrun or srun, only the first process gets the results.
     """
-    resolved = resolve(Request.of(**settings))
+    resolved = _resolved(settings)
     _check_page(html, force)
-    with quiet_libraries():
+    wandb = WandbRun(resolved.wandb, resolved.method) if resolved.wandb else None
+    watchers = Watchers(_listed(callbacks), _listed(logger), wandb)
+    with library_call():
         from benchmarks.runs.run import Run
         from benchmarks.runs.start import run_here
 
@@ -64,14 +88,32 @@ def run(
             return None
         if force:
             Run(resolved, out, check=False).folder.make_room()
-        if not (results := run_here(resolved, out)):
+        if not (results := run_here(resolved, out, watchers)):
             return None
     show(*run_report(results, resolved.prices))
+    for each in watchers.loggers:
+        from benchmarks.report.publish import log_scores
+
+        log_scores(each, results.method_results)
+        each.finalize("success")
     if html or resolved.wandb:
         from benchmarks.scoring.compare import compare_runs
 
         _share(compare_runs([results]), results.folder, html, resolved.wandb)
     return results
+
+
+def load(**settings: Any) -> "tuple[System, ShopDataModule]":
+    """Give a method's LightningModule and its LightningDataModule, for a Trainer of your own."""
+    resolved = _resolved(settings)
+    with library_call():
+        from benchmarks.runs.run import Run
+
+        planned = Run(resolved, check=False)
+        if not planned.system:
+            raise UserError("The floors are several systems. Choose a method.")
+        planned.load_method()
+    return planned.system, planned.data
 
 
 def study(
@@ -81,6 +123,8 @@ def study(
     dry_run: bool = False,
     html: Place | None = None,
     force: bool = False,
+    parallel: int | None = None,
+    cluster: str | None = None,
     **settings: Any,
 ) -> "dict[str, Comparison]":
     """Run a study, or a paper's group of them. Returns each study's comparison by name."""
@@ -88,7 +132,7 @@ def study(
     from benchmarks.runs.study_plan import folder_for, plan
 
     request = Request.of(**settings)
-    group = group_of(name)
+    group = group_of(name, request)
     if group and html:
         raise UserError(f"`{name}` writes a page into each study's folder. Leave --html out.")
     _check_page(html, force)
@@ -96,7 +140,8 @@ def study(
     plans = {each: cells for each, cells in plans.items() if cells}
     if not plans:
         raise UserError(f"No cell of '{name}' is left by --task and --method. Choose others, or leave them out.")
-    comparisons, failures = {}, []
+    comparisons = {}
+    failures = []
     for each, cells in plans.items():
         folder = Path(out, each if group else "") if out else folder_for(each, cells)
         if dry_run:
@@ -107,16 +152,19 @@ def study(
             )
             continue
         _check_page(folder / "report.html", force)
-        with quiet_libraries():
-            from benchmarks.runs.study import run_cells, winners
+        with library_call():
+            from benchmarks.runs.study import StudyRun
+            from benchmarks.runs.workers import workers
 
-            entries = run_cells(each, cells, folder, force)
+            study_run = StudyRun(each, cells, folder, force)
+            with workers(parallel, cluster, cells[0].settings) as available:
+                entries = study_run.carry_out(available)
         failed = [cell for cell in entries if cell["error"]]
         failures += [f"{each}, {cell['label']} on {','.join(cell['tasks'])}: {cell['error']}" for cell in failed]
         if len(failed) < len(cells):
             comparisons[each] = compare([folder], against="first", html=folder / "report.html", force=force)
             _share(comparisons[each], folder, html, cells[0].settings.wandb)
-            show(*winners(entries, folder))
+            show(*(f"{cell['label']}, in {folder / cell['run']}" for cell in entries if cell["role"] == "winner"))
     if failures:
         raise UserError("\n".join([f"{len(failures)} cells failed. The same command tries them again.", *failures]))
     return comparisons
@@ -165,7 +213,7 @@ def _share(
         from benchmarks.report.publish import send
 
         try:
-            send(comparison, project, folder)
+            send(comparison, project, folder, again=False)
         except UserError as error:  # The work itself succeeded.
             note(str(error))
 
@@ -200,7 +248,7 @@ def merge(
     }
     given = {name: value for name, value in options.items() if value is not None}
     request = Request.of(**merged(settings, {"merging": given}))
-    with quiet_libraries():
+    with library_call():
         from benchmarks.runs.merging import merge_adapters
 
         folder = merge_adapters(_several(adapters), method, out, request, force)
@@ -218,7 +266,9 @@ def score(folder: Any, **settings: Any) -> "Results":
     tallies = tallied(results, _metric_changes(request, "metrics", "extra_metrics"))
     for result in results["results"]:
         scores = tallies[key_of(result)].scores()
-        result |= scores | {"metrics": result["metrics"] | scores["metrics"]}
+        result |= {key: scores[key] for key in result.keys() & scores.keys()} | {
+            "metrics": result["metrics"] | scores["metrics"]
+        }
     prices = merged(results.settings.prices.model_dump(), request.chosen("prices") or {})
     show(*run_report(results, validated(Prices, prices, "prices.")))
     return results
@@ -227,7 +277,7 @@ def score(folder: Any, **settings: Any) -> "Results":
 def explain(folder: Any, id: str, question: str | None = None) -> dict[str, Any]:
     """Ask a run's model why it chose what it did for one question."""
     results = _results(folder)
-    with quiet_libraries():
+    with library_call():
         from benchmarks.runs.explain import explanation
 
         told = explanation(results, str(id), question)
@@ -239,7 +289,7 @@ def explain(folder: Any, id: str, question: str | None = None) -> dict[str, Any]
 def predict(folder: Any, input: Place, out: Place, task: str | None = None, force: bool = False) -> Path:
     """Answer each row of a table with a run's system. Returns the file that was written."""
     results = _results(folder)
-    with quiet_libraries():
+    with library_call():
         from benchmarks.runs.deploy import predict_file
 
         predicted = predict_file(results, Path(input), Path(out), task, force)
@@ -252,7 +302,7 @@ def predict(folder: Any, input: Place, out: Place, task: str | None = None, forc
 def export(folder: Any, out: Place, force: bool = False) -> Path:
     """Write a run's model as a plain transformers model. Returns its folder."""
     results = _results(folder)
-    with quiet_libraries():
+    with library_call():
         from benchmarks.runs.export import export_model
 
         export_model(results, Path(out).resolve(), force)
@@ -264,9 +314,9 @@ def data(out: Place | None = None, force: bool = False, **settings: Any) -> None
     """Fetch and check a task's data, count its rows and show a prompt. With `out`, write its splits there."""
     request = Request.of(**settings)
     resolved = resolve(request)
-    with quiet_libraries():
+    with library_call():
         from benchmarks.report.preview import data_report
-        from benchmarks.runs.run import load_data
+        from benchmarks.runs.assembly import load_data
         from datamodules.split_files import write_splits
 
         module = load_data(resolved, must_train=False)

@@ -6,24 +6,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.brought import brought_by
 from benchmarks.layers import Layer, assignment, built_in, flattened, merged, nested, validated
 from benchmarks.migrate import read_config
-from benchmarks.settings import RunSettings
+from benchmarks.overrides import checkpoint_overrides
+from benchmarks.settings import RunSettings, run_settings
 from datamodules.errors import UserError, unknown
+from datamodules.section import Use
 from datamodules.settings import FormatSettings, TaskSettings
+from lit_modules import methods
 from lit_modules.adapters.card import Card, read_card
-from lit_modules.settings import Endpoint
+from lit_modules.settings import Endpoint, LanguageModelSettings, PredictionSettings, TrainingSettings
 
 SECTIONS = ("tasks", "methods", "profiles", "studies")
-KEYS = {*RunSettings.model_fields, *TaskSettings.model_fields, *SECTIONS, "about"}
-TABLE_KEYS = {"columns", "catalogue", "date_format", "encoding"}
-LANGUAGE_MODEL = "lit_modules.llm.module:LanguageModel"
-FLOORS_ONLY = "lit_modules.baselines.floors:Floor"
-
-
-def is_causal(module: str) -> bool:
-    return module.startswith("lit_modules.llm.")
+KEYS = {
+    *RunSettings.model_fields,
+    *TaskSettings.model_fields,
+    *(key for method in methods.BUILT_IN.values() for key in method.settings.model_fields),
+    *SECTIONS,
+    "about",
+}
 
 
 def names(value: Any) -> list[str]:
@@ -72,6 +73,9 @@ class Request:
     def declared(self, section: str) -> Layer:
         return merged(*(_section(layer, section) for layer in (built_in(), *self.layers)))
 
+    def method(self, name: str) -> methods.Method:
+        return methods.method_of(str(self.declared("methods")[_pick(self, "methods", "method", name)]["module"]))
+
     def chosen(self, key: str) -> Any:
         return merged(*self.layers).get(key)
 
@@ -95,14 +99,23 @@ class Request:
             self._check_scope(layer)
 
     def _check_scope(self, layer: Layer) -> None:
-        for key in layer.keys() - KEYS:
-            raise unknown("setting", key, KEYS)
+        if strays := layer.keys() - KEYS:
+            # Users' classes are imported only now, when their settings may explain a key.
+            modules = {str(entry["module"]) for entry in self.declared("methods").values() if "module" in entry}
+            modules = {module for module in modules if not module.startswith("lit_modules.") or _exists(module)}
+            known = KEYS | {key for module in modules for key in methods.method_of(module).settings.model_fields}
+            for key in strays - known:
+                raise unknown("setting", key, known)
         for section, kind, needs in (("tasks", "task", "format"), ("methods", "method", "module")):
-            known = [name for name, entry in self.declared(section).items() if needs in entry]
+            declared = [name for name, entry in self.declared(section).items() if needs in entry]
             for name, entry in _section(layer, section).items():
-                if name not in known:
-                    raise unknown(f"{kind} (a new one needs `{needs}`)", name, known)
+                if name not in declared:
+                    raise unknown(f"{kind} (a new one needs `{needs}`)", name, declared)
                 self._check_scope(entry)
+
+
+def _exists(module: str) -> bool:
+    return Path(__file__).parents[1].joinpath(*module.partition(":")[0].split(".")).with_suffix(".py").exists()
 
 
 def _listed(data: Any) -> list[str]:
@@ -154,7 +167,8 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
     method = _pick(request, "methods", "method", method)
     keep_out = [name for name in sorted(names(request.chosen("keep_out"))) if name not in tasks]
 
-    task_settings, shared = {}, {}
+    task_settings = {}
+    shared = {}
     for task in (_pick(request, "tasks", "task", name) for name in tasks + keep_out):
         presets = _presets(profile, task, method)
         if len(tasks) > 1:  # One adapter serves the mix, so no task's own recipe applies.
@@ -162,11 +176,12 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
                 key: presets[key] for key in presets.keys() & TaskSettings.model_fields
             }
         asked = merged(*(scope for layer in request.layers for scope in scoped(layer, task, method)))
-        brought = brought_by(card, task, asked) if card else {}
-        values = merged(presets, brought, asked)
-        task_settings[task] = _task_settings(
-            {key: values.pop(key) for key in list(values) if key in TaskSettings.model_fields}
-        )
+        method_settings = methods.method_of(str(merged(presets, asked)["module"])).settings
+        overrides = checkpoint_overrides(card, task, asked, method_settings) if card else {}
+        values = merged(presets, overrides, _without_search(asked), asked)
+        task_values = {key: values.pop(key) for key in list(values) if key in TaskSettings.model_fields}
+        metrics_chosen = any("metrics" in scope for scope in (asked, *scoped(profile, task, method)))
+        task_settings[task] = _task_settings(task_values, metrics_chosen)
         if task in tasks:
             shared[task] = values | {"method": method}
     values = _agreed(shared) | {
@@ -175,21 +190,49 @@ def resolve(request: Request, card: Card | None = None) -> RunSettings:
         "method": method,
         "profile": request.profile_name,
     }
-    settings = validated(RunSettings, values | {"tasks": task_settings})
-    return _checked(settings, request, card)
+    return _checked(run_settings(values | {"tasks": task_settings}), request, card)
 
 
-def _task_settings(own: Layer) -> TaskSettings:
-    kind = own["format"].get("kind") if isinstance(own.get("format"), dict) else None
-    paths = {key: _absolute(own[key]) for key in ("photos", "catalogue") if own.get(key)}
-    if own.get("data", "demo") not in ("demo", "official"):
-        paths["data"] = _absolute(own["data"])
-    settings = _with_labels(validated(TaskSettings, merged(built_in()["kinds"].get(str(kind), {}), own, paths)))
-    if "split" in own or not Path(settings.data).is_file():
+def unused_flags(request: Request, settings: RunSettings) -> list[str]:
+    """Gives the flags' settings that have no effect on this run."""
+    conditions = settings.conditions(settings.tasks.values())
+    unused = []
+    for key in sorted(request.flags.keys() - set(SECTIONS)):
+        section = TaskSettings if key in TaskSettings.model_fields else type(settings)
+        if key not in section.model_fields or not section.is_used(key, conditions):
+            unused.append(key)
+    return unused
+
+
+def _without_search(asked: Layer) -> Layer:
+    """A value that the user gives takes the place of a method's grid for it."""
+    fields = TrainingSettings.model_fields["search"].default.model_dump()
+    return {"search": {key: [] for key in fields if key in asked}}
+
+
+def _task_settings(values: Layer, metrics_chosen: bool) -> TaskSettings:
+    kind = values["format"].get("kind") if isinstance(values.get("format"), dict) else None
+    paths = {key: _absolute(values[key]) for key in ("photos", "catalogue") if values.get(key)}
+    if values.get("data", "demo") not in ("demo", "official"):
+        paths["data"] = _absolute(values["data"])
+    settings = _with_labels(validated(TaskSettings, merged(built_in()["kinds"].get(str(kind), {}), values, paths)))
+    if not metrics_chosen:
+        settings = settings.model_copy(update={"metrics": _telling_metrics(settings)})
+    if "split" in values or not Path(settings.data).is_file():
         return settings
     from datamodules.sources.choose import default_split
 
     return settings.model_copy(update={"split": default_split(settings)})
+
+
+def _telling_metrics(task: TaskSettings) -> list[str]:
+    """Among k candidates every ranking has a recall@k of 1, and NDCG is the same at any larger cut."""
+    if task.format.kind != "ranking" or task.candidates == "all":
+        return task.metrics
+    cuts = {name: int(name.partition("@")[2]) for name in task.metrics if name.startswith(("recall@", "ndcg@"))}
+    widest = min((cut for cut in cuts.values() if cut >= task.candidates), default=None)
+    trivial = {name for name, cut in cuts.items() if cut >= task.candidates and name != f"ndcg@{widest}"}
+    return [name for name in task.metrics if name not in trivial] or task.metrics
 
 
 def _with_labels(settings: TaskSettings) -> TaskSettings:
@@ -222,7 +265,8 @@ def _absolute(path: Any) -> str:
 def _agreed(by_task: Mapping[str, Layer]) -> Layer:
     (first, values), *others = by_task.items()
     for other, their_values in others:
-        ours, theirs = flattened(values), flattened(their_values)
+        ours = flattened(values)
+        theirs = flattened(their_values)
         for key in ours.keys() | theirs.keys():
             if ours.get(key) != theirs.get(key):
                 raise UserError(
@@ -232,45 +276,50 @@ def _agreed(by_task: Mapping[str, Layer]) -> Layer:
 
 
 def _checked(settings: RunSettings, request: Request, card: Card | None) -> RunSettings:
-    """Refuse settings that conflict, and spell out paths, so that config.yaml works from any folder."""
+    """Refuses settings that conflict, and spells out paths, so that config.yaml works from any folder."""
     changes: Layer = {}
     if settings.trains and any(settings.tasks[task].shots for task in settings.task):
         raise UserError(f"'{settings.method}' trains, so it takes no shots. Use --method few-shot.")
     if card and settings.adapter:
-        if settings.module != card.training.get("module", LANGUAGE_MODEL):
-            raise UserError(
-                f"{settings.adapter} was trained by '{card.method}', not '{settings.method}'. Leave --method out."
-            )
-        for flag in request.flags.keys() & {"train_size", "epochs"}:
-            raise UserError(
-                f"--adapter trains nothing, so --{flag.replace('_', '-')} conflicts with it. Leave one out."
-            )
+        _check_adapter(settings, request, card)
         changes["adapter"] = _absolute(settings.adapter)
-    for task in settings.task:
-        if settings.only_for not in (None, settings.tasks[task].format.kind):
-            raise UserError(
-                f"'{settings.method}' is for {settings.only_for} tasks, and {task} is not one. Choose another method."
-            )
-    for key in request.flags.keys() & TABLE_KEYS:
+    for key in request.flags.keys() & TaskSettings.keys_for(Use.TABLE):
         if not any(Path(task.data).is_file() for task in settings.tasks.values()):
             raise UserError(f"'{key}' is for a table, and this run reads none. Leave it out, or pass one to --data.")
-    if settings.predictions:
-        if settings.learns or settings.module == LANGUAGE_MODEL or card:
+    if request.chosen("predictions"):
+        if not isinstance(settings, PredictionSettings):
             raise UserError("--predictions scores a file and runs no model. Leave --method and --adapter out.")
         changes["predictions"] = _absolute(settings.predictions)
-    if settings.strategy == "fsdp" and (settings.load_in_8bit or not is_causal(settings.module)):
+    if settings.strategy == "fsdp" and (not isinstance(settings, LanguageModelSettings) or settings.load_in_8bit):
         raise UserError("fsdp shards the frozen weights of an unquantised causal model. Use --strategy ddp.")
-    if (api := settings.summaries.api) and api not in settings.endpoints:
-        validated(Endpoint, {"url": api}, "summaries.api.")
-    if settings.api:
-        if settings.learns or card or settings.module != LANGUAGE_MODEL:
-            raise UserError("--api serves only methods that train nothing, such as zero-shot or vst, with no adapter.")
-        if settings.api not in settings.endpoints:
-            if settings.endpoints and "/" not in settings.api:
-                raise unknown("endpoint", settings.api, settings.endpoints)
-            validated(Endpoint, {"url": settings.api}, "api.")
-        if settings.endpoint.model and "model" not in request.flags | request.cell:
-            changes["model"] = settings.endpoint.model
-    elif settings.model and (folder := Path(settings.model).expanduser()).is_dir():
+    if (request.chosen("api") or settings.served) and (settings.learns or card or settings.kind != "causal"):
+        raise UserError("--api serves only methods that train nothing, such as zero-shot or vst, with no adapter.")
+    if isinstance(settings, LanguageModelSettings):
+        changes |= _server_model(settings, request)
+    if not settings.served and settings.model and (folder := Path(settings.model).expanduser()).is_dir():
         changes["model"] = str(folder.resolve())
     return settings.model_copy(update=changes)
+
+
+def _check_adapter(settings: RunSettings, request: Request, card: Card) -> None:
+    if not (settings.module == card.training.get("module") or settings.kind == card.model_kind == "causal"):
+        raise UserError(
+            f"{settings.adapter} was trained by '{card.method}', not '{settings.method}'. Leave --method out."
+        )
+    for flag in request.flags.keys() & {"train_size", "epochs"}:
+        raise UserError(f"--adapter trains nothing, so --{flag.replace('_', '-')} conflicts with it. Leave one out.")
+
+
+def _server_model(settings: LanguageModelSettings, request: Request) -> Layer:
+    """Checks the servers' addresses. A named endpoint brings its model, unless a flag gives one."""
+    if (api := settings.summaries.api) and api not in settings.endpoints:
+        validated(Endpoint, {"url": api}, "summaries.api.")
+    if not settings.api:
+        return {}
+    if settings.api not in settings.endpoints:
+        if settings.endpoints and "/" not in settings.api:
+            raise unknown("endpoint", settings.api, settings.endpoints)
+        validated(Endpoint, {"url": settings.api}, "api.")
+    if settings.endpoint.model and "model" not in request.flags | request.cell:
+        return {"model": settings.endpoint.model}
+    return {}

@@ -26,8 +26,8 @@ def show(*things: Any) -> None:
 
 
 def _is_follower() -> bool:
-    """Of a run's processes, only the first speaks. Importing `world` just to ask would load torch."""
-    return "lit_modules.world" in sys.modules and sys.modules["lit_modules.world"].rank() > 0
+    """Of a run's processes, only the first speaks. Importing `distributed` just to ask would load torch."""
+    return "lit_modules.distributed" in sys.modules and sys.modules["lit_modules.distributed"].rank() > 0
 
 
 def note(text: str) -> None:

@@ -25,7 +25,7 @@ def explained() -> Iterator[None]:
         yield
     except Exception as error:
         # Our own messages may quote a user's text, which is no sign of anything.
-        for cause in (own for own in _with_causes(error) if not isinstance(own, UserError)):
+        for cause in (link for link in _with_causes(error) if not isinstance(link, UserError)):
             if sign := next((sign for sign in DISK_SIGNS if sign in str(cause)), None):
                 raise UserError(
                     f"A file cannot be written: {sign.lower()}. Free some space here, in the cache (AISLEBENCH_CACHE) "

@@ -13,12 +13,14 @@ from datamodules.errors import UserError, unknown
 
 Layer = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
-MOST_BYTES, MOST_VALUES, DEEPEST = 2**20, 100_000, 20
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000
+DEEPEST = 20
 
 
 def read_yaml(path: Path) -> Layer:
     try:
-        if path.stat().st_size > MOST_BYTES:
+        if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is larger than 1 MB, the limit for settings. Check that it is the right file.")
         content = yaml.load(path.read_bytes(), _Loader) or {}
     except OSError as error:
@@ -31,8 +33,8 @@ def read_yaml(path: Path) -> Layer:
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold lines of the form `key: value`.")
     for count, depth in enumerate(_depths(content)):  # Aliases can make a short file endless.
-        if count > MOST_VALUES or depth > DEEPEST:
-            raise UserError(f"{path} holds more than {MOST_VALUES:,} values or {DEEPEST} levels. Simplify it.")
+        if count > MAX_VALUES or depth > DEEPEST:
+            raise UserError(f"{path} holds more than {MAX_VALUES:,} values or {DEEPEST} levels. Simplify it.")
     return content
 
 
@@ -106,7 +108,11 @@ def validated(model: type[Model], values: Any, where: str = "") -> Model:
         problems = error.errors()
     problem = next((problem for problem in problems if problem["type"] == "extra_forbidden"), problems[0])
     # A union's location ends in the name of the type that was tried.
-    path = [str(key) for key in problem["loc"] if not str(key).startswith(("constrained-", "literal[", "list["))]
+    path = [
+        str(key)
+        for key in problem["loc"]
+        if not str(key).startswith(("constrained-", "literal[", "list[", "function-"))
+    ]
     if problem["type"] == "extra_forbidden":
         prefix = "".join(f"{key}." for key in path[:-1])
         raise unknown(

@@ -8,7 +8,7 @@ from scipy.sparse import block_array
 from scipy.sparse.csgraph import connected_components
 
 from datamodules.catalogue import incidence_of
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 
 Bundles = Mapping[str, np.ndarray]
 HELD_OUT_SHARE = 0.2
@@ -21,11 +21,12 @@ def _halved(held: list[str], train: list[str]) -> dict[str, str]:
 
 
 def _shuffled(bundles: Bundles, seed: int) -> list[str]:
-    return sorted(bundles, key=lambda name: draw(name, seed))
+    return sorted(bundles, key=lambda name: stable_hash(name, seed))
 
 
 def random_split(bundles: Bundles, seed: int) -> dict[str, str]:
-    order, held = _shuffled(bundles, seed), max(2, round(HELD_OUT_SHARE * len(bundles)))
+    order = _shuffled(bundles, seed)
+    held = max(2, round(HELD_OUT_SHARE * len(bundles)))
     return _halved(order[:held], order[held:])
 
 
@@ -38,14 +39,17 @@ def cold_split(bundles: Bundles, items: int, seed: int) -> dict[str, str]:
     order = _shuffled(bundles, seed)
     matrix = incidence_of([bundles[name] for name in order], items)
     component = connected_components(block_array([[None, matrix], [matrix.T, None]]))[1][: len(order)]
-    sizes, wanted = Counter(component.tolist()), max(2, HELD_OUT_SHARE * len(order))
+    sizes = Counter(component.tolist())
+    wanted = max(2, HELD_OUT_SHARE * len(order))
     small = [part for part, size in sizes.items() if size <= max(1, LARGEST_COMPONENT * len(order))]
     # `sizes` meets large components first, so they are shuffled on their own.
-    small.sort(key=lambda part: draw(f"component/{part}", seed))
+    small.sort(key=lambda part: stable_hash(f"component/{part}", seed))
     taken = np.searchsorted(np.cumsum([sizes[part] for part in small]), wanted) + 1
     held = np.isin(component, small[:taken])
 
-    touched, by_item, count = held.copy(), matrix.T.tocsr(), int(held.sum())
+    touched = held.copy()
+    by_item = matrix.T.tocsr()
+    count = int(held.sum())
     left = len(order) - count
     for row in np.argsort(matrix @ matrix.sum(0), kind="stable"):
         if count >= wanted:
@@ -53,6 +57,8 @@ def cold_split(bundles: Bundles, items: int, seed: int) -> dict[str, str]:
         neighbours = np.unique(by_item[bundles[order[row]]].indices)
         lost = int((~touched[neighbours]).sum())
         if not held[row] and left - lost >= LEAST_TRAINING_SHARE * len(order):
-            held[row], touched[neighbours] = True, True
-            count, left = count + 1, left - lost
+            held[row] = True
+            touched[neighbours] = True
+            count = count + 1
+            left = left - lost
     return _halved([order[row] for row in np.flatnonzero(held)], [order[row] for row in np.flatnonzero(~touched)])

@@ -100,8 +100,10 @@ class Catalogue:
     def baskets_without(self, questions: Iterable[tuple[str, str]]) -> csr_array:
         """The baskets less what would give away these groups' targets: a whole bundle, or one purchase."""
         known = [(self.basket_numbers[group], target) for group, target in questions if group in self.basket_numbers]
-        baskets, targets = [basket for basket, _ in known], self.rows(target for _, target in known)
-        kept, count = self.baskets.copy(), len(self.ids)
+        baskets = [basket for basket, _ in known]
+        targets = self.rows(target for _, target in known)
+        kept = self.baskets.copy()
+        count = len(self.ids)
         owners = np.repeat(np.arange(kept.shape[0]), np.diff(kept.indptr))
         if self.histories:
             kept.data[np.isin(owners * count + kept.indices, np.array(baskets, dtype=int) * count + targets)] = 0

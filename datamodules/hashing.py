@@ -22,6 +22,6 @@ def digest_files(paths: Iterable[Path]) -> str:
     return digest([(path.name, digest_file(path)) for path in sorted(paths)])
 
 
-def draw(key: str, seed: int) -> int:
+def stable_hash(key: str, seed: int) -> int:
     """A random 63-bit number that depends on nothing but its arguments."""
     return xxhash.xxh64_intdigest(key.encode(), seed) >> 1

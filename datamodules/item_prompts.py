@@ -10,7 +10,7 @@ from datamodules.prompts import Part, Parts, Slot, fields_in, filled
 from datamodules.settings import TaskSettings
 
 FROM_PHOTO = {"photo", "summary"}
-Dress = Callable[[int], Fields]
+ItemFields = Callable[[int], Fields]
 """A system's own fields for an item: its `token`, and perhaps another `title`."""
 
 
@@ -20,7 +20,9 @@ def shown_items(settings: TaskSettings, example: Example) -> dict[str, list[str]
     return {"item": context, "candidate": example.fields["candidate_ids"]}
 
 
-def item_view(settings: TaskSettings, catalogue: Catalogue, example: Example, dress: Dress | None, seed: int) -> Fields:
+def item_view(
+    settings: TaskSettings, catalogue: Catalogue, example: Example, extra_fields: ItemFields | None, seed: int
+) -> Fields:
     def parts(template: str, item: int) -> Parts:
         fields: Fields = {"title": catalogue.titles[item], "token": "", "photo": "", "summary": "", "title_summary": ""}
         fields |= {name: texts[item] for name, texts in catalogue.texts.items() if item in texts}
@@ -28,7 +30,7 @@ def item_view(settings: TaskSettings, catalogue: Catalogue, example: Example, dr
             fields["photo"] = (Part.of(Slot("photo", fields["photo"])),)
         if not all(fields[name] for name in FROM_PHOTO & fields_in(template)):
             template = "{title}{token}"
-        return filled(template, fields | (dress(item) if dress else {}), example.task)
+        return filled(template, fields | (extra_fields(item) if extra_fields else {}), example.task)
 
     shown = shown_items(settings, example)
     context, candidates = (

@@ -2,14 +2,16 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import torch
 from lightning import LightningDataModule
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from datamodules import splits
 from datamodules.errors import UserError
@@ -32,7 +34,8 @@ class Step:
     """Examples with their batch's number. Lightning leaves an object of this kind as it is."""
 
     def __init__(self, number: int, examples: list[Example]) -> None:
-        self.number, self.examples = number, examples
+        self.number = number
+        self.examples = examples
 
 
 class ShopDataModule(LightningDataModule):
@@ -43,23 +46,40 @@ class ShopDataModule(LightningDataModule):
         settings: Mapping[str, TaskSettings],
         *,
         learns: bool = True,
-        batch_size: int = 8,
+        batch_size: int | None = 8,
         seed: int = 0,
         split_seed: int = 0,
         keep_out: Mapping[str, TaskSettings] | None = None,
         learn_from: str = "train",
         must_train: bool = True,
     ) -> None:
-        """Unless it `must_train`, data with too few training rows is loaded all the same."""
+        """Without a `batch_size`, an epoch is one step. Unless it `must_train`, too few training rows are no error."""
         super().__init__()
         self.must_train = must_train
-        self.settings, self.keep_out = settings, keep_out or {}
-        self.learns, self.learn_from = learns, learn_from
-        self.batch_size, self.seed, self.split_seed = batch_size, seed, split_seed
+        self.settings = settings
+        self.keep_out = keep_out or {}
+        self.learns = learns
+        self.learn_from = learn_from
+        self.batch_size = batch_size
+        self.seed = seed
+        self.split_seed = split_seed
         self.tasks: dict[str, Task] = {}
         self.first_step = 0
-        """Where training goes on after an interruption."""
-        self.train_rows: int | None = None
+        """The step at which training goes on."""
+        self._train_rows: int | None = None
+
+    def use_training_rows(self, count: int | None) -> None:
+        """Limits training to the first `count` examples of each task, or lifts the limit."""
+        self._train_rows = count
+
+    @contextmanager
+    def resumed_at(self, step: int) -> Iterator[None]:
+        """Within this, a new Trainer takes up the epochs and the schedule where an interrupted one left them."""
+        self.first_step = step
+        try:
+            yield
+        finally:
+            self.first_step = 0
 
     def setup(self, stage: str | None = None) -> None:
         if self.tasks:
@@ -100,12 +120,14 @@ class ShopDataModule(LightningDataModule):
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(sum(self.train_rows or len(task.train) for task in self.tasks.values()) / self.batch_size)
+        rows = sum(self._train_rows or len(task.train) for task in self.tasks.values())
+        return math.ceil(rows / (self.batch_size or rows))
 
     def training_batches(self, epoch: int) -> list[Batch]:
-        rows = [
-            (name, row) for name in sorted(self.tasks) for row in range(self.train_rows or len(self.tasks[name].train))
-        ]
+        if not self.batch_size:
+            return [Batch(epoch, [])]  # Such a system reads its tasks itself.
+        sizes = {name: self._train_rows or len(self.tasks[name].train) for name in sorted(self.tasks)}
+        rows = [(name, row) for name, size in sizes.items() for row in range(size)]
         random.Random(f"{self.seed}/{epoch}").shuffle(rows)
         return [
             Batch(epoch * self.steps_per_epoch + step, rows[start : start + self.batch_size])
@@ -116,26 +138,60 @@ class ShopDataModule(LightningDataModule):
         groups = getattr(self.tasks[name], split).column("group")
         return [Batch(number, [(name, row) for row in rows]) for number, rows in enumerate(_chunked(groups))]
 
-    def loader(self, batches: Sequence[Batch], split: str) -> DataLoader:
-        def read(batch: Batch) -> Step:
-            examples = []
-            for name, rows in groupby(sorted(batch.rows), key=lambda pair: pair[0]):
-                examples += getattr(self.tasks[name], split).take([row for _, row in rows])
-            return Step(batch.number, examples)
-
-        collate: Callable = read
-        return DataLoader(batches, batch_size=None, collate_fn=collate)  # type: ignore[arg-type]
+    def loader(self, batches: "Sequence[Batch] | EpochSampler", split: str) -> DataLoader:
+        # The loader's own generator keeps it from drawing on the caller's.
+        return DataLoader(_Steps(self.tasks, split), sampler=batches, batch_size=None, generator=torch.Generator())
 
     def train_dataloader(self) -> DataLoader:
-        epoch = self.first_step // self.steps_per_epoch + (self.trainer.current_epoch if self.trainer else 0)
-        batches = [batch for batch in self.training_batches(epoch) if batch.number >= self.first_step]
-        return self.loader(batches, "train")
+        return self.loader(EpochSampler(self), "train")
+
+    def _chunk_loader(self, split: str) -> DataLoader:
+        return self.loader([chunk for name in self.tasks for chunk in self.chunks(name, split)], split)
 
     def val_dataloader(self) -> DataLoader:
-        return self.loader([chunk for name in self.tasks for chunk in self.chunks(name, "validation")], "validation")
+        return self._chunk_loader("validation")
+
+    def test_dataloader(self) -> DataLoader:
+        return self._chunk_loader("test")
 
     def predict_dataloader(self) -> DataLoader:
-        return self.loader([chunk for name in self.tasks for chunk in self.chunks(name, "test")], "test")
+        return self._chunk_loader("test")
+
+
+class _Steps(Dataset):
+    def __init__(self, tasks: Mapping[str, Task], split: str) -> None:
+        self.tasks = tasks
+        self.split = split
+
+    def __getitem__(self, batch: Batch) -> Step:
+        examples = []
+        for name, rows in groupby(sorted(batch.rows), key=lambda pair: pair[0]):
+            examples += getattr(self.tasks[name], self.split).take([row for _, row in rows])
+        return Step(batch.number, examples)
+
+
+class EpochSampler(Sampler[Batch]):
+    """Gives each epoch its own order, and leaves out the batches that an interrupted epoch has had."""
+
+    def __init__(self, data: ShopDataModule) -> None:
+        self.data = data
+        self.epoch = data.trainer.current_epoch if data.trainer else 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def _skipped(self) -> int:
+        return self.data.first_step % self.data.steps_per_epoch if self.epoch == 0 else 0
+
+    def __len__(self) -> int:
+        return self.data.steps_per_epoch - self._skipped()
+
+    def __iter__(self) -> Iterator[Batch]:
+        # Lightning restores its count of an epoch's batches from `ckpt_path`, but starts the loader afresh.
+        trainer = self.data.trainer
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.completed if trainer and trainer.training else 0
+        epoch = self.data.first_step // self.data.steps_per_epoch + self.epoch
+        yield from self.data.training_batches(epoch)[self._skipped() + done :]
 
 
 def _chunked(groups: Sequence[str]) -> Iterator[range]:

@@ -100,12 +100,13 @@ def _values(template: str, fields: Fields, task: str) -> Fields:
 
 def filled(template: str, fields: Fields, task: str, keep: Sequence[str] = ()) -> Parts:
     """A field is text, or parts."""
-    values, parts = _values(template, fields, task), []
+    values = _values(template, fields, task)
+    parts = []
     for fixed, name in _pieces(template):
         parts.append(Part(fixed))
         if name is not None:
-            own = values[name] if isinstance(values[name], tuple) else (Part(values[name], True),)
-            parts += [part._replace(may_cut=False) for part in own] if name in keep else own
+            field_parts = values[name] if isinstance(values[name], tuple) else (Part(values[name], True),)
+            parts += [part._replace(may_cut=False) for part in field_parts] if name in keep else field_parts
     return tuple(parts)
 
 
@@ -113,12 +114,12 @@ def _line(template: str, keep: list[str], example: Example) -> Iterator[Part]:
     values = _values(template, example.fields, example.task)
     repeats = max((len(value) for value in values.values() if isinstance(value, list)), default=1)
     for repeat in range(repeats):
-        own = {
+        line_values = {
             name: next(iter(value[repeat : repeat + 1]), "") if isinstance(value, list) else value
             for name, value in values.items()
         }
-        if not own or any(own.values()):
-            yield from (*filled(template, own, example.task, keep), Part("\n"))
+        if not line_values or any(line_values.values()):
+            yield from (*filled(template, line_values, example.task, keep), Part("\n"))
 
 
 def fair_shares(lengths: Sequence[int], budget: int) -> list[int]:
@@ -135,7 +136,8 @@ def cut(parts: Parts, budget: int, token_ends: Callable[[str], Sequence[int]], e
 
     `token_ends` says where a text's tokens end.
     """
-    sizes, each = [len(part.text.encode()) + 1 for part in parts if part.may_cut], each or budget
+    sizes = [len(part.text.encode()) + 1 for part in parts if part.may_cut]
+    each = each or budget
     if sum(sizes) <= budget and max(sizes, default=0) <= each:
         return parts  # No token is shorter than a byte.
     ends = {index: token_ends(part.text) for index, part in enumerate(parts) if part.may_cut}

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 
 
 def hashes(keys: Iterable[str]) -> set[int]:
-    return {draw(key, 0) for key in keys}
+    return {stable_hash(key, 0) for key in keys}
 
 
 def packed(seen: Iterable[int]) -> str:

@@ -1,49 +1,31 @@
 """The settings that belong to one task."""
 
 from string import Formatter
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_serializer
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-MOST_LABELS = 20_000
+from datamodules.section import Section, Use
+
+MAX_LABELS = 20_000
+ITEM_KINDS = ("choice", "ranking")
 Size = PositiveInt | Literal["all"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        hide_input_in_errors=True,
-    )
-    hashed_when_set: ClassVar[tuple[str, ...]] = ()
-    """Keys that a hash leaves out at their default, so that stored runs and checkpoints keep their names."""
-
-    def hashed(self, **options: Any) -> dict[str, Any]:
-        return self.model_dump(mode="json", context="hash", **options)
-
-    @model_serializer(mode="wrap")
-    def _serialised(self, serialise: Any, info: Any) -> Any:
-        values, fields = serialise(self), type(self).model_fields
-        for key in self.hashed_when_set if info.context == "hash" else ():
-            if getattr(self, key) == fields[key].default:
-                values.pop(key, None)
-        return values
+SHOWN = Use.WEIGHTS | Use.STORED
+"""It shapes what a model is shown, in training and in evaluation."""
+ASKED = Use.INPUT | Use.ITEMS | Use.QUESTION
 
 
 class PromptSettings(Section):
-    instruction: str
+    instruction: Annotated[str, Use.WRITING]
     input: Annotated[list[str], Field(min_length=1)]
     """Template lines. A line whose fields are empty is dropped; a list field repeats its line."""
-    keep: list[str] = []
+    keep: Annotated[list[str], Use.MODEL] = []
     """Fields that are never cut."""
-    cue: str = "Answer:"
+    cue: Annotated[str, Use.WRITING] = "Answer:"
     """What precedes the answer for a model without a chat template."""
-    item: str = "{title}{token}"
+    item: Annotated[str, Use.ITEMS] = "{title}{token}"
     """How one of a bundle's seeds or a user's purchases is shown."""
-    candidate: str = "{title}{token}"
-    hashed_when_set = ("item", "candidate")
+    candidate: Annotated[str, Use.ITEMS] = "{title}{token}"
 
     @property
     def fields(self) -> list[str]:
@@ -67,61 +49,62 @@ class FormatSettings(Section):
     @field_validator("labels")
     @classmethod
     def _are_distinct(cls, labels: list[str]) -> list[str]:
-        if len({label.strip().casefold() for label in labels} - {""}) < len(labels) or len(labels) > MOST_LABELS:
-            raise ValueError(f"labels must differ in more than letter case, not be empty, and be {MOST_LABELS} at most")
+        if len({label.strip().casefold() for label in labels} - {""}) < len(labels) or len(labels) > MAX_LABELS:
+            raise ValueError(f"labels must differ in more than letter case, not be empty, and be {MAX_LABELS} at most")
         return labels
 
 
 class TaskSettings(Section):
-    source: str = "datamodules.sources.table:TableSource"
+    source: Annotated[str, Use.INPUT] = "datamodules.sources.table:TableSource"
     """The reader, as `module:Class`."""
-    format: FormatSettings
-    prompt: PromptSettings
-    metrics: Annotated[list[str], Field(min_length=1)]
-    """Built-in metrics. The first is the headline."""
-    extra_metrics: list[str] = []
+    format: Annotated[FormatSettings, SHOWN | Use.FIXED]
+    prompt: Annotated[PromptSettings, SHOWN | Use.FIXED]
+    metrics: Annotated[list[str], Field(min_length=1), Use.SAMPLES]
+    """Names of built-in metrics, or classes as `module:Class`. The first is the headline."""
+    extra_metrics: Annotated[list[str], Use.SAMPLES] = []
     """Names or local paths for `evaluate.load`."""
-    floors: list[str] = []
-    data: str = "demo"
-    locale: str = "us"
-    train_size: Size = "all"
-    prefer_support: Annotated[float, Field(ge=0, le=1)] = 0.0
+    floors: Annotated[list[str], Use.SAMPLES] = []
+    options: Annotated[dict[str, dict[str, Any]], Use.SAMPLES] = {}
+    """By the name of a metric's or a floor's class, its settings."""
+    data: Annotated[str, Use.INPUT] = "demo"
+    locale: Annotated[str, Use.INPUT] = "us"
+    train_size: Annotated[Size, Use.INPUT | Use.TRAINING] = "all"
+    prefer_support: Annotated[float, Field(ge=0, le=1), Use.INPUT | Use.TRAINING] = 0.0
     """Training rows with at least this `support`, where the source gives one, are drawn first."""
-    validation_size: NonNegativeInt = 200
-    limit: Size = "all"
-    shots: NonNegativeInt = 0
-    text_tokens: PositiveInt | None = None
+    validation_size: Annotated[NonNegativeInt, Use.INPUT | Use.TRAINING] = 200
+    limit: Annotated[Size, Use.SAMPLES] = "all"
+    shots: Annotated[NonNegativeInt, Use.INPUT] = 0
+    text_tokens: Annotated[PositiveInt | None, SHOWN | Use.MODEL] = None
     """The most tokens of product text in one example."""
-    field_tokens: PositiveInt | None = None
+    field_tokens: Annotated[PositiveInt | None, SHOWN | Use.MODEL] = None
     """The most tokens of any one title or other field that may be cut."""
-    max_new_tokens: PositiveInt = 8
+    max_new_tokens: Annotated[PositiveInt, SHOWN | Use.WRITING] = 8
 
-    dataset: str | None = None
+    dataset: Annotated[str | None, Use.INPUT] = None
     """Which of the publisher's data sets is meant."""
-    photos: str | None = None
-    candidates: Annotated[int, Field(ge=2, le=10_000)] = 10
-    negatives: Literal["uniform", "popularity", "hard"] = "uniform"
-    split: Literal["published", "random", "cold", "time"] = "published"
-    seed_items: PositiveInt = 5
-    history: PositiveInt | None = None
+    photos: Annotated[str | None, Use.INPUT | Use.ITEMS] = None
+    candidates: Annotated[Annotated[int, Field(ge=2, le=10_000)] | Literal["all"], ASKED] = 10
+    negatives: Annotated[Literal["uniform", "popularity", "hard"], ASKED] = "uniform"
+    split: Annotated[Literal["published", "random", "cold", "time"], Use.INPUT | Use.QUESTION | Use.FIXED] = "published"
+    seed_items: Annotated[PositiveInt, ASKED] = 5
+    history: Annotated[PositiveInt | None, SHOWN | Use.ITEMS] = None
     """How many of the latest purchases a prompt shows."""
-    test_on: Literal["test", "validation"] = "test"
+    test_on: Annotated[Literal["test", "validation"], Use.SAMPLES | Use.QUESTION] = "test"
 
-    columns: dict[str, str] = {}
-    """For a table: the header of each column that has another name than ours."""
-    catalogue: str | None = None
-    """For a table of orders: the table of products."""
-    date_format: str | None = None
-    encoding: str | None = None
-    """For a table that is not in Unicode."""
-    max_left_out: Annotated[float, Field(ge=0, le=1)] = 0.5
+    columns: Annotated[dict[str, str], Use.INPUT | Use.TABLE] = {}
+    """The header of each column that has another name than ours."""
+    catalogue: Annotated[str | None, Use.INPUT | Use.TABLE] = None
+    """The table of products."""
+    date_format: Annotated[str | None, Use.INPUT | Use.TABLE] = None
+    encoding: Annotated[str | None, Use.INPUT | Use.TABLE] = None
+    max_left_out: Annotated[float, Field(ge=0, le=1), Use.NOTHING] = 0.5
     """The share of a table's rows that may be left out before the run stops."""
-    data_version: Literal[1, 2] = 2
+    data_version: Annotated[Literal[1, 2], Use.INPUT] = 2
     """The rules by which data is read and split. Runs and checkpoints that were stored under 1 keep it."""
-    hashed_when_set = (
-        *("field_tokens", "dataset", "photos", "candidates", "negatives", "split", "seed_items", "history"),
-        *("test_on", "columns", "catalogue", "date_format", "encoding"),
-    )
+
+    @property
+    def has_items(self) -> bool:
+        return self.format.kind in ITEM_KINDS
 
     @property
     def ranks_queries(self) -> bool:

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 from datamodules.settings import Size
 
 SPLITS = ("train", "validation", "test")
 VALIDATION_SHARE = 0.1
-MOST_VALIDATION_GROUPS = 500
+MAX_VALIDATION_GROUPS = 500
 
 
 def shuffled(rows: pd.DataFrame, seed: int, by: str = "id") -> pd.DataFrame:
@@ -17,7 +17,7 @@ def shuffled(rows: pd.DataFrame, seed: int, by: str = "id") -> pd.DataFrame:
     A shop's ids and group names are arbitrary, so its tables have a key from the content to stand in for each.
     """
     column = f"{by}_key" if f"{by}_key" in rows else by
-    return rows.iloc[np.argsort([draw(key, seed) for key in rows[column].tolist()], kind="stable")]
+    return rows.iloc[np.argsort([stable_hash(key, seed) for key in rows[column].tolist()], kind="stable")]
 
 
 def whole_groups(rows: pd.DataFrame, size: Size, seed: int) -> pd.DataFrame:
@@ -65,7 +65,7 @@ def pools(index: pd.DataFrame, split_seed: int) -> dict[str, pd.DataFrame]:
         validation = without(validation, column, test[column])
     if validation.empty:
         groups = shuffled(train.drop_duplicates("group"), split_seed, by="group")["group"]
-        count = min(max(1, round(VALIDATION_SHARE * len(groups))), MOST_VALIDATION_GROUPS, len(groups) - 1)
+        count = min(max(1, round(VALIDATION_SHARE * len(groups))), MAX_VALIDATION_GROUPS, len(groups) - 1)
         validation = train[train["group"].isin(groups.iloc[: max(count, 0)])]
     others = {split: index[index["split"] == split] for split in set(index["split"].unique()) - set(SPLITS)}
     return {"train": without(train, "group", validation["group"]), "validation": validation, "test": test, **others}

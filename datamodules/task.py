@@ -14,9 +14,8 @@ from datamodules.errors import UserError
 from datamodules.examples import Example, Examples
 from datamodules.files.derived import derived_file
 from datamodules.formats import make_format
-from datamodules.formats.items import ItemFormat
 from datamodules.hashing import digest
-from datamodules.item_prompts import Dress, item_view
+from datamodules.item_prompts import ItemFields, item_view
 from datamodules.prompts import Part, Parts, Prompt, question
 from datamodules.settings import Size, TaskSettings
 from datamodules.sources.base import Source
@@ -40,7 +39,10 @@ class Task:
     test: Examples
 
     def __init__(self, name: str, settings: TaskSettings, split_seed: int, seed: int = 0) -> None:
-        self.name, self.settings, self.split_seed, self.seed = name, settings, split_seed, seed
+        self.name = name
+        self.settings = settings
+        self.split_seed = split_seed
+        self.seed = seed
         self.format = make_format(settings)
         self.learn_from = "train"
 
@@ -66,7 +68,7 @@ class Task:
 
     @property
     def has_items(self) -> bool:
-        return isinstance(self.format, ItemFormat)
+        return self.settings.has_items
 
     @property
     def catalogue(self) -> Catalogue:
@@ -176,14 +178,19 @@ class Task:
         self.catalogue.texts[field] = texts
         vars(self).pop("_worded_shots", None)
 
-    def question(self, example: Example, dress: Dress | None = None) -> Parts:
+    def question(self, example: Example, extra_fields: ItemFields | None = None) -> Parts:
         if self.has_items:
-            example = replace(example, fields=item_view(self.settings, self.catalogue, example, dress, self.seed))
+            example = replace(
+                example, fields=item_view(self.settings, self.catalogue, example, extra_fields, self.seed)
+            )
         return question(self.settings.prompt, example)
 
-    def prompt(self, example: Example, dress: Dress | None = None) -> Prompt:
-        wording, (questions, answers) = self.settings.prompt, self._worded_shots
-        return Prompt(wording.instruction.strip(), (*questions, self.question(example, dress)), answers, wording.cue)
+    def prompt(self, example: Example, extra_fields: ItemFields | None = None) -> Prompt:
+        wording = self.settings.prompt
+        questions, answers = self._worded_shots
+        return Prompt(
+            wording.instruction.strip(), (*questions, self.question(example, extra_fields)), answers, wording.cue
+        )
 
     def answer(self, example: Example) -> str:
         return self.format.render(example.fields, example.target)

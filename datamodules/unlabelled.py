@@ -72,7 +72,7 @@ def _item_rows(task: Task, table: Table) -> Iterator[tuple[list[int], Cells, Fie
             yield [number], cells, "with an item that the catalogue lacks"
         else:
             context = catalogue.rows(given)
-            candidates = catalogue.rows(offered) or _shortlist(catalogue, context, task.settings.candidates)
+            candidates = catalogue.rows(offered) or _shortlist(catalogue, context, int(task.settings.candidates))
             shown = context if catalogue.histories else context[: task.settings.seed_items]
             yield [number], cells, item_fields(catalogue, shown, candidates)
 

@@ -1,27 +1,30 @@
-"""A learner that is fitted in one go, such as a linear model or boosted trees."""
+"""A system that is fitted in one go, such as a linear model or boosted trees."""
 
-from collections.abc import Iterator, Sequence
-
-import torch
-from torch import Tensor
-
-from datamodules.examples import Example
 from datamodules.module import Step
-from lit_modules.learner import Learner
+from lit_modules.random_state import seeded
+from lit_modules.trainable import Trainable
 
 
-class Estimator(Learner):
+class Estimator(Trainable):
     """Its whole fit is a Trainer's first step. It reads `task.train`, and may choose on `task.validation`."""
+
+    needs_model = False
+
+    @property
+    def chooses_on_validation(self) -> bool:
+        return True
 
     def learn(self) -> None:
         raise NotImplementedError
 
-    def configure_optimizers(self) -> None:  # type: ignore[override]
-        return None
+    def configure_optimizers(self) -> None:
+        self.automatic_optimization = False
+
+    def on_fit_start(self) -> None:
+        # Lightning would try validation first, when there is nothing to answer with.
+        self.trainer.num_sanity_val_steps = 0
 
     def training_step(self, step: Step, index: int) -> None:
-        self.learn()
+        with seeded(self.settings.seed):
+            self.learn()
         self.trainer.should_stop = True
-
-    def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
-        yield torch.zeros(())

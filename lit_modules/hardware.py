@@ -1,25 +1,9 @@
 """The device and the precision that `auto` stands for."""
 
-import ctypes
-import os
-import platform
-
 import torch
 
 from datamodules.errors import UserError
 from lit_modules.settings import SystemSettings
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-
-
-def tune_memory() -> None:
-    """Call before the first matrix product."""
-    # oneDNN keeps buffers for its last 1,024 matrix shapes, and packs come in all sizes: that is gigabytes.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "96")
-    if platform.libc_ver()[0] == "glibc":  # It would return each pack's memory, only to fault it in for the next.
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def device_of(settings: SystemSettings) -> torch.device:

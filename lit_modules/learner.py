@@ -1,125 +1,125 @@
-"""What every trained system shares: the optimiser step, the schedule and validation."""
+"""What every system that is trained by gradient steps shares: the optimiser step, the schedule and the loss."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torchmetrics import MeanMetric, Metric
+from torch.optim.lr_scheduler import LambdaLR
+from torchmetrics import MeanMetric
 
 from datamodules.errors import UserError
 from datamodules.examples import Example
-from datamodules.hashing import draw
-from datamodules.module import Step
+from datamodules.hashing import stable_hash
+from datamodules.module import ShopDataModule, Step
 from datamodules.task import Task
-from lit_modules import world
+from lit_modules import distributed
 from lit_modules.quantization import bitsandbytes
-from lit_modules.settings import TRAINING_KEYS, SystemSettings
-from lit_modules.system import System
+from lit_modules.random_state import seed_device, seeded
+from lit_modules.settings import TrainingSettings
+from lit_modules.trainable import Trainable
 
 
-def learning_rate(settings: SystemSettings, step: int, steps: int) -> float:
+def rate_factor(settings: TrainingSettings, step: int, steps: float) -> float:
+    """Gives the share of the learning rate at this step. Training without an end keeps it all."""
+    if math.isinf(steps):
+        return 1.0
     warmup = math.ceil(settings.warmup * steps)
     if step < warmup:
-        return settings.learning_rate * (step + 1) / warmup
-    done = (step - warmup) / max(1, steps - warmup)
-    decay = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-    return settings.learning_rate * decay[settings.schedule]
+        return (step + 1) / warmup
+    done = min(1, (step - warmup) / max(1, steps - warmup))
+    return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[settings.schedule]
 
 
-def token_weights(examples: Sequence[Example], lengths: Sequence[int]) -> list[float]:
-    """The weight of each example's answer tokens in a step's loss.
+class Learner(Trainable):
+    Settings: ClassVar[type[TrainingSettings]] = TrainingSettings
+    settings: TrainingSettings
 
-    The loss is the mean over a task's tokens. In a mix each task counts by its share of the examples,
-    so that long answers do not drown short ones.
-    """
-    rows, tokens = Counter(example.task for example in examples), Counter[str]()
-    for example, length in zip(examples, lengths, strict=True):
-        tokens[example.task] += length
-    return [rows[example.task] / len(examples) / max(1, tokens[example.task]) for example in examples]
-
-
-class Learner(System):
-    def __init__(self, name: str, settings: SystemSettings, tasks: Mapping[str, Task]) -> None:
+    def __init__(self, name: str, settings: TrainingSettings, tasks: Mapping[str, Task]) -> None:
         super().__init__(name, settings, tasks)
         self.automatic_optimization = False  # A step is several packs, each with its own backward pass.
-        self.validation_metrics: Mapping[str, Metric] = {}
         self.validation_loss = MeanMetric()
-        self.history: list[dict[str, float]] = []
+        self.steps: float = 0
+        """The length of the schedule."""
         self._sharded = False
-        self.steps = 0
-        self.steps_done = 0
-        self.train_rows: int | None = None
-        """If set, this stage learns from only the first so many training examples."""
+
+    @property
+    def chooses_on_validation(self) -> bool:
+        return self.settings.keeps_best
+
+    def stage_hyperparameters(self) -> list[dict[str, Any]]:
+        if self.settings.keeps_best and not any(len(task.validation) for task in self.tasks.values()):
+            raise UserError(
+                "Choosing an epoch needs validation examples. Raise validation_size, or set keep_epoch=last."
+            )
+        return super().stage_hyperparameters()
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
-        """Parts whose sum is the mean loss of `examples`. Calling `shard` makes it a sum over all processes."""
+        """Yields parts whose sum is the mean loss of `examples`. Calling `shard` makes it a sum over all processes."""
         raise NotImplementedError
 
     def shard(self, count: int) -> Sequence[int]:
-        """Which of a training step's examples this process takes. A learner that never asks does all of them."""
-        if not self.training or world.size() == 1:
+        """Tells which of a training step's examples this process takes. A learner that never asks does them all."""
+        if not self.training or distributed.world_size() == 1:
             return range(count)
         self._sharded = True
-        torch.manual_seed(draw(f"{torch.initial_seed()}/{world.rank()}", 0))  # Else all would drop the same units.
-        return world.own(range(count))
-
-    def recipes(self) -> list[dict[str, Any]]:
-        """For each stage of training, what determines its weights besides the base, the examples and the prompt."""
-        return [self.settings.hashed(include=TRAINING_KEYS)]
-
-    def enter(self, number: int) -> None:
-        """Get ready to train that stage, on top of the weights of the stage before."""
-
-    def features(self) -> list[str]:
-        """The item vectors that the weights rely on."""
-        return []
-
-    def start_learning(self) -> None:
-        """Create the weights to be trained, if loading did not."""
-
-    def save(self, folder: Path) -> None:
-        raise NotImplementedError
-
-    def restore(self, folder: Path) -> None:
-        """Take on the weights that `save` wrote."""
-        raise NotImplementedError
+        seed_device(stable_hash(f"{torch.initial_seed()}/{distributed.rank()}", 0))  # Else all would drop alike.
+        return distributed.shard(range(count))
 
     def trainable(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        weights, settings = list(self.trainable().values()), self.settings
+    def _optimizer(self) -> torch.optim.Optimizer:
+        settings = self.settings
+        if not (weights := list(self.trainable().values())):
+            raise UserError(f"'{self.name}' has no weights to train here. Load a method that trains, with no adapter.")
         if settings.optimizer == "paged_adamw_8bit":
-            return bitsandbytes().optim.PagedAdamW8bit(
-                weights, settings.learning_rate, weight_decay=settings.weight_decay
-            )
+            kind = bitsandbytes().optim.PagedAdamW8bit
+            return kind(weights, settings.learning_rate, weight_decay=settings.weight_decay)
         kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
         return kind(weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+
+    def configure_optimizers(self) -> Any:
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, ShopDataModule) and data.first_step:
+            epochs = data.first_step // data.steps_per_epoch + (self.trainer.max_epochs or 0)
+            self.steps = epochs * data.steps_per_epoch
+        else:
+            self.steps = self.trainer.estimated_stepping_batches
+            self.steps = math.inf if self.steps < 0 else self.steps
+        optimizer = self._optimizer()
+        # The rate follows the Trainer's count of steps, which is right after any kind of resume.
+        scheduler = LambdaLR(optimizer, lambda _: rate_factor(self.settings, self.steps_done, self.steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        """A restored optimiser has the rate of the schedule that it was saved under."""
+        scheduler: Any = self.lr_schedulers()
+        for group, rate in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):
+            group["lr"] = rate * rate_factor(self.settings, self.steps_done, self.steps)
 
     def on_train_epoch_start(self) -> None:
         self.train()  # from_pretrained leaves dropout off, and Lightning keeps the mode that it finds.
 
-    def training_step(self, step: Step, index: int) -> None:
-        # Rate and dropout follow from the step's number, so a resumed run needs no other state.
-        torch.manual_seed(draw(str(step.number), self.settings.seed))
-        rate = learning_rate(self.settings, step.number, self.steps)
+    def training_step(self, step: Step, index: int) -> Tensor:
         optimizer: Any = self.optimizers()
-        for group in optimizer.optimizer.param_groups:
-            group["lr"] = rate
+        scheduler: Any = self.lr_schedulers()
+        groups = optimizer.optimizer.param_groups
         total = torch.zeros((), device=self.device)
+        # Dropout follows from the step's number, so a resumed run needs no random state.
         # Processes have unequal numbers of packs, so gradients are exchanged once, after the last.
-        with getattr(self.trainer.strategy, "block_backward_sync", nullcontext)():
+        with (
+            seeded(stable_hash(str(step.number), self.settings.seed)),
+            getattr(self.trainer.strategy, "block_backward_sync", nullcontext)(),
+        ):
             for loss in self.losses(step.examples):
                 self.manual_backward(loss)
                 total += loss.detach()
                 del loss  # An 8-bit layer's activations last as long as the graph does.
-        weights = [weight for group in optimizer.optimizer.param_groups for weight in group["params"]]
-        if world.size() > 1:
+        weights = [weight for group in groups for weight in group["params"]]
+        if distributed.world_size() > 1:
             total = self._exchange(total, weights)
         norm = torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm, foreach=True)
         if not (total + norm).isfinite():
@@ -129,35 +129,27 @@ class Learner(System):
             )
         optimizer.step()
         optimizer.zero_grad()
-        self.steps_done = step.number + 1
-        self._record({"train/loss": total.item(), "train/learning_rate": rate})
+        self.record({"train/loss": total.item(), "train/learning_rate": groups[0]["lr"]})
+        scheduler.step()
+        return total
 
     def _exchange(self, loss: Tensor, weights: list[Tensor]) -> Tensor:
-        """Sum the gradients over the processes. Returns the step's loss."""
+        """Sums the gradients over the processes, and gives the step's loss."""
         gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
-        flat = torch.cat([own.flatten() for own in (loss, *gradients)])
-        flat = self.trainer.strategy.reduce(flat, reduce_op="sum") / (1 if self._sharded else world.size())
+        flat = torch.cat([tensor.flatten() for tensor in (loss, *gradients)])
+        flat = self.trainer.strategy.reduce(flat, reduce_op="sum") / (1 if self._sharded else distributed.world_size())
         for weight, gradient in zip(weights, flat[1:].split([weight.numel() for weight in weights]), strict=True):
             weight.grad = gradient.view_as(weight)
         return flat[0]
 
     def validation_step(self, step: Step, index: int) -> None:
-        # Sharded weights need every process in every pass. Otherwise processes take chunks in turn.
-        if self.settings.strategy != "fsdp" and index % world.size() != world.rank():
-            return
-        task, examples = self.tasks[step.examples[0].task], step.examples
-        self.validation_loss.update(torch.stack(list(self.losses(examples))).sum(), len(examples))
-        answers = self.answer(task, examples)[: len(examples)]
-        self.validation_metrics[task.name].update([answer.sample(self.name) for answer in answers])
+        if self.is_own_step(index):
+            self.validation_loss.update(torch.stack(list(self.losses(step.examples))).sum(), len(step.examples))
+        super().validation_step(step, index)
 
-    def on_validation_epoch_end(self) -> None:
-        values = {"validation/loss": float(self.validation_loss.compute())}
+    def epoch_scores(self, prefix: str) -> dict[str, float]:
+        if prefix != "validation":
+            return super().epoch_scores(prefix)
+        loss = float(self.validation_loss.compute())
         self.validation_loss.reset()
-        for task, metric in self.validation_metrics.items():
-            values |= {f"validation/{task}/{name}": value for name, value in metric.compute().items()}
-            metric.reset()
-        self._record({name: float(value) for name, value in values.items()})
-
-    def _record(self, values: dict[str, float]) -> None:
-        self.log_dict(values, batch_size=1)
-        self.history.append({"step": self.steps_done, **values})
+        return {"validation/loss": loss, **super().epoch_scores(prefix)}

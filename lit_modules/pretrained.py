@@ -77,10 +77,9 @@ def _hub_commit(name: str, revision: str | None) -> str:
             cause = f"is gated, or access is refused. Accept its licence at https://huggingface.co/{name}"
             cure = "and run `hf auth login`"
         elif isinstance(error, errors.LocalEntryNotFoundError):
-            cause, cure = "is not cached and the hub is unreachable. Check the network", "and HF_HUB_OFFLINE"
+            cause = "is not cached and the hub is unreachable. Check the network"
+            cure = "and HF_HUB_OFFLINE"
         else:
-            cause, cure = (
-                "is neither a folder nor a hub model that you can see. Check its name",
-                "and revision",
-            )
+            cause = "is neither a folder nor a hub model that you can see. Check its name"
+            cure = "and revision"
         raise UserError(f"The model '{name}' {cause} {cure}, or pass another --model.") from error

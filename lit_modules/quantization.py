@@ -2,12 +2,12 @@
 
 import importlib
 import logging
-import os
 import sys
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
+
+from datamodules.environment import variables_set
 
 
 @cache
@@ -15,10 +15,11 @@ def bitsandbytes() -> Any:
     """On some CPUs its import fetches a 4-bit kernel from the hub, if it finds `kernels`. We use none."""
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     modules: dict[str, Any] = sys.modules
-    kernels, modules["kernels"] = modules.get("kernels"), None
+    kernels = modules.get("kernels")
+    modules["kernels"] = None
     try:
         # It would load torch's compiler, which takes over a second, to wrap a few fallbacks that work as they are.
-        with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        with variables_set({"TORCHDYNAMO_DISABLE": "1"}):
             return importlib.import_module("bitsandbytes")
     finally:
         del modules["kernels"]

@@ -1,22 +1,28 @@
 """A system is a LightningModule that answers examples."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, cast
 
 from lightning import LightningModule
+from torchmetrics import Metric
 
 from datamodules.errors import UserError
 from datamodules.examples import Example
+from datamodules.formats import FORMATS
 from datamodules.formats.items import ItemFormat
 from datamodules.module import Step
+from datamodules.samples import Sample
 from datamodules.settings import TaskSettings
 from datamodules.task import Task
+from lit_modules import distributed
+from lit_modules.random_state import seeded
 from lit_modules.settings import SystemSettings
 
-Sample = dict[str, Any]
-"""A line of `samples.jsonl`."""
+Progress = Callable[[int, int], None]
+"""Is told how many things are done, and of how many."""
 
 
 @dataclass
@@ -39,7 +45,7 @@ class Answer:
 
     @classmethod
     def scored(cls, task: Task, example: Example, scores: Sequence[float]) -> "Answer":
-        """From a score per candidate."""
+        """Makes the answer from a score per candidate."""
         assert isinstance(task.format, ItemFormat)
         if not all(map(math.isfinite, scores)):
             raise UserError(f"A candidate of {example.id} has no finite score. Lower learning_rate, or use float32.")
@@ -47,21 +53,33 @@ class Answer:
         return cls(example, task.format.from_scores(example.fields, scores), scores=by_id)
 
     def sample(self, system: str) -> Sample:
-        example, details = self.example, {key: value for key, value in vars(self).items() if key != "example"}
+        example = self.example
+        details = {key: value for key, value in vars(self).items() if key != "example"}
         head = {"task": example.task, "system": system, "decoding": self.decoding, "id": example.id}
-        return {**head, "group": example.group, "inputs": example.fields, **details, "target": example.target}
+        return cast(
+            Sample, {**head, "group": example.group, "inputs": example.fields, **details, "target": example.target}
+        )
 
 
 class System(LightningModule):
-    formats: ClassVar[tuple[str, ...]] = ("label", "tags", "text", "choice", "ranking")
+    """Its life cycle is `check`, `describe_items`, `load`, and then any of a Trainer's loops, in any order."""
+
+    Settings: ClassVar[type[SystemSettings]] = SystemSettings
+    formats: ClassVar[tuple[str, ...]] = tuple(FORMATS)
+    """The kinds of answer that it gives."""
     needs_model: ClassVar[bool] = True
-    """Whether `model` names weights to load."""
+    """Whether the setting `model` names weights to load."""
+    learns: ClassVar[bool] = False
     learns_from: ClassVar[str] = "train"
 
     def __init__(self, name: str, settings: SystemSettings, tasks: Mapping[str, Task]) -> None:
         super().__init__()
-        self.name, self.settings, self.tasks = name, settings, tasks
+        self.name = name
+        self.settings = settings
+        self.tasks = tasks
         self.on_progress: Callable[[int], None] = lambda examples: None
+        self._new_metric: Callable[[Task], Metric] | None = None
+        self._metrics: dict[str, Metric] = {}
         for task in tasks.values():
             self.check_format(name, task.name, task.settings)
 
@@ -83,31 +101,94 @@ class System(LightningModule):
         return next(iter(self.tasks.values()))
 
     def check(self) -> None:
-        """Refuse what cannot work, such as a wrong field in the prompt, before any model loads."""
+        """Refuses what cannot work, such as a wrong field in the prompt, before any model loads."""
         for task in self.tasks.values():
             task.prompt(task.test.take([0])[0])
 
-    def prepare(self, pretrained: Any) -> None:
-        """Load what is needed to answer. `pretrained` is None unless `needs_model`."""
-
-    def sizes(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
-        """The pack and batch sizes in use. Those of an `earlier` part of the run are taken on."""
-        return self.settings.engine.model_dump()
+    def inputs(self) -> dict[str, Any]:
+        """Gives a fingerprint of anything that its answers rest on besides its settings, model and examples."""
+        return {}
 
     def plan(self) -> str:
-        """What answering would cost, for --dry-run."""
+        """Says what answering would cost, for --dry-run."""
         return ""
 
+    def describe_items(
+        self, task: Task, examples: Iterable[Example], progress: Progress | None = None, must_have_photos: bool = True
+    ) -> float:
+        """Runs the feature steps that these examples need. Gives the seconds that they took, now or earlier."""
+        return 0.0
+
+    def load(self, pretrained: Any) -> None:
+        """Calls `prepare` under the run's seed, since a new head is drawn while a model loads."""
+        with seeded(self.settings.seed):
+            self.prepare(pretrained)
+
+    def prepare(self, pretrained: Any) -> None:
+        """Loads what is needed to answer. `pretrained` is None unless it `needs_model`."""
+
+    def sizes(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
+        """Gives the pack and batch sizes in use. Those of an `earlier` part of the run are taken on."""
+        return {}
+
+    def optimize_for_inference(self) -> None:
+        """Makes answers faster, at the price that the system can no longer be trained or saved."""
+
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
-        """An answer per example and decoding, the headline decoding first."""
+        """Gives an answer per example and decoding, the headline decoding first."""
         raise NotImplementedError
+
+    def export(self, folder: Path) -> None:
+        """Writes the model in a form that loads without this package."""
+        raise NotImplementedError
+
+    def usage(self) -> str:
+        """Says in Markdown how to load what `export` wrote, where that is not plain transformers."""
+        return ""
 
     def predict_step(self, step: Step, index: int = 0) -> list[Sample]:
         task = self.tasks[step.examples[0].task]
         answers = self.answer(task, step.examples)
         free = answers[: len(step.examples)]
-        held = [_kept_if_valid(task, *pair) for pair in zip(free, answers[len(free) :], strict=False)]
-        return [answer.sample(self.name) for answer in [*free, *held]]
+        constrained = [_kept_if_valid(task, *pair) for pair in zip(free, answers[len(free) :], strict=False)]
+        return [answer.sample(self.name) for answer in [*free, *constrained]]
+
+    def score_with(self, new_metric: Callable[[Task], Metric]) -> None:
+        """`validate` and `test` then log each task's metrics, which `new_metric` makes."""
+        self._new_metric = new_metric
+
+    def is_own_step(self, index: int) -> bool:
+        """Sharded weights need every process in every pass. Otherwise processes take chunks in turn."""
+        return self.settings.strategy == "fsdp" or index % distributed.world_size() == distributed.rank()
+
+    def validation_step(self, step: Step, index: int) -> None:
+        task = self.tasks[step.examples[0].task]
+        if not self._new_metric:
+            return
+        if task.name not in self._metrics:
+            self._metrics[task.name] = self._new_metric(task)
+        if self.is_own_step(index):
+            answers = self.answer(task, step.examples)[: len(step.examples)]
+            self._metrics[task.name].update([answer.sample(self.name) for answer in answers])
+
+    def test_step(self, step: Step, index: int) -> None:
+        System.validation_step(self, step, index)
+
+    def epoch_scores(self, prefix: str) -> dict[str, float]:
+        """Gives the scores of the loop that is ending, and forgets its samples."""
+        metrics = self._metrics
+        self._metrics = {}
+        return {
+            f"{prefix}/{task}/{name}": float(value)
+            for task, metric in metrics.items()
+            for name, value in metric.compute().items()
+        }
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_dict(self.epoch_scores("validation"))
+
+    def on_test_epoch_end(self) -> None:
+        self.log_dict(self.epoch_scores("test"))
 
 
 def _kept_if_valid(task: Task, free: Answer, constrained: Answer) -> Answer:
@@ -115,8 +196,6 @@ def _kept_if_valid(task: Task, free: Answer, constrained: Answer) -> Answer:
     if not free.valid:
         return constrained
     prediction = task.format.completed(free.prediction, constrained.prediction)
-    return (
-        constrained
-        if prediction == constrained.prediction
-        else replace(constrained, prediction=prediction, output=free.output)
-    )
+    if prediction == constrained.prediction:
+        return constrained
+    return replace(constrained, prediction=prediction, output=free.output)

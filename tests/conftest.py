@@ -68,7 +68,7 @@ def planned():
 
     def plan(task="esci", **settings):
         run = Run(resolve(Request.of(task=task, **{"profile": "smoke", "device": "cpu", **settings})))
-        run.system.prepare(run.base)
+        run.system.load(run.base)
         return run
 
     return plan
@@ -111,7 +111,7 @@ def demo(tmp_path):
 def loaded():
     """Gives a task with its examples, as a smoke run would load it."""
     from benchmarks.config import Request, resolve
-    from benchmarks.runs.run import load_data
+    from benchmarks.runs.assembly import load_data
 
     modules = []  # They own the examples' files.
 

@@ -10,12 +10,12 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 
 from benchmarks.report.tables import cost_row
-from benchmarks.runs.study_plan import SPECIALIST
 from benchmarks.scoring.compare import Comparison
-from benchmarks.scoring.systems import Entry
+from benchmarks.scoring.systems import Entry, question_settings, series_names
 from benchmarks.settings import Prices
 
-GREY, COLOURS = "#9aa0a6", qualitative.Plotly
+GREY = "#9aa0a6"
+COLOURS = qualitative.Plotly
 
 
 def _plain(text: str) -> str:
@@ -76,7 +76,7 @@ def leaderboard(comparison: Comparison, task: str) -> go.Figure:
     return _figure(
         "Leaderboard",
         [bars, marks],
-        ranked[0].measure.names[0],
+        ranked[0].measure.headline,
         height=max(360, 24 * len(ranked) + 100),
         legend=legend,
     )
@@ -84,11 +84,9 @@ def leaderboard(comparison: Comparison, task: str) -> go.Figure:
 
 def size_curve(comparison: Comparison, task: str) -> go.Figure | None:
     curves = defaultdict(list)
-    for entry in comparison.headlines(task):
-        if size := cost_row(entry, None).get("trained on"):
-            curves[" ".join(word for word in entry.label.split() if not word.startswith("train_size="))].append(
-                (size, entry)
-            )
+    trained = [entry for entry in comparison.headlines(task) if cost_row(entry, None).get("trained on")]
+    for entry, name in zip(trained, series_names([entry.runs[0] for entry in trained], "train_size"), strict=True):
+        curves[name].append((cost_row(entry, None)["trained on"], entry))
     traces = []
     for label, points in curves.items():
         sizes, entries = zip(*sorted(points, key=lambda point: point[0]), strict=True)
@@ -104,7 +102,7 @@ def size_curve(comparison: Comparison, task: str) -> go.Figure | None:
     if not traces:
         return None
     figure = _figure(
-        "Score by training size", traces, "training examples", entries[0].measure.names[0], xaxis_type="log"
+        "Score by training size", traces, "training examples", entries[0].measure.headline, xaxis_type="log"
     )
     return _with_floor(figure, comparison.entries[task])
 
@@ -127,7 +125,7 @@ def quality_against_cost(comparison: Comparison, task: str, prices: Prices | Non
         for entry, row in zip(systems, rows, strict=True)
     ]
     cost = f"{'price' if priced else 'seconds'} per 1,000 predictions"
-    figure = _figure("Quality against cost", traces, cost, systems[0].measure.names[0], xaxis_rangemode="tozero")
+    figure = _figure("Quality against cost", traces, cost, systems[0].measure.headline, xaxis_rangemode="tozero")
     return _with_floor(figure, comparison.entries[task])
 
 
@@ -188,9 +186,11 @@ def merge_matrix(comparison: Comparison) -> go.Figure | None:
         trained = [(entry, entry.runs[0]["card"]) for entry in comparison.headlines(task) if not entry.floor]
         joint = [entry for entry, card in trained if card and (card["merge"] or len(card["prompts"]) > 1)]
         alone = [entry for entry, card in trained if card and entry not in joint]
-        alone.sort(key=lambda entry: entry.label != SPECIALIST)
+        parents = {parent for _, card in trained if card for parent in card["parents"]}
+        alone.sort(key=lambda entry: entry.runs[0]["card"].get("weights") not in parents)
         for entry in joint if alone else ():
-            score, reference = entry.headline["value"], alone[0].headline["value"]
+            score = entry.headline["value"]
+            reference = alone[0].headline["value"]
             kept = score / reference if reference else 1.0
             cells[entry.label][task] = kept, f"{score:.3f} ({kept:.0%})" if reference else f"{score:.3f}"
     if not cells:
@@ -220,17 +220,23 @@ def merge_matrix(comparison: Comparison) -> go.Figure | None:
 
 def candidate_curves(comparison: Comparison) -> go.Figure | None:
     curves = defaultdict[str, dict[int, Entry]](dict)
+    floors = set()
     for table in comparison.entries:
-        for entry in comparison.headlines(table):
-            asked = entry.tallies[0].settings
-            others = " ".join(word for word in table.split() if not word.startswith("candidates="))
-            curves[f"{entry.label.replace(f' candidates={asked.candidates}', '')}, {others}"][asked.candidates] = entry
+        entries = comparison.headlines(table)
+        for entry, name in zip(entries, series_names([entry.runs[0] for entry in entries]), strict=True):
+            asked = question_settings(entry.runs[0], entry.task)
+            if isinstance(count := asked.pop("candidates", None), int):
+                series = ", ".join(
+                    [entry.label if entry.floor else name, entry.task, asked["split"], asked["negatives"]]
+                )
+                curves[series][count] = entry
+                floors |= {series} if entry.floor else set()
     traces = [
         go.Scatter(
             x=sorted(points),
             y=[points[count].headline["value"] for count in sorted(points)],
             error_y=_errors([points[count] for count in sorted(points)]),
-            line={"dash": "dot" if "(floor)" in name else "solid"},
+            line={"dash": "dot" if name in floors else "solid"},
             name=_plain(name),
         )
         for name, points in curves.items()

@@ -16,9 +16,10 @@ from benchmarks.settings import Prices
 from datamodules.files.cache import write_text
 from datamodules.files.outputs import in_the_way
 from datamodules.formats.items import picks
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 
-MOST_EXAMPLES, LONGEST_TEXT = 2000, 600
+MAX_EXAMPLES = 2000
+LONGEST_TEXT = 600
 """Per task. They keep the page at a size that a browser opens at once."""
 
 
@@ -33,7 +34,7 @@ def _shown(value: Any, titles: dict[str, str] | None = None) -> str:
 def _examples(comparison: Comparison, task: str) -> dict[str, Any]:
     """A seeded sample of the test set, with each system's answer. The page finds the disagreements."""
     entries = comparison.headlines(task)
-    share = MOST_EXAMPLES / entries[0].results[0]["n"]
+    share = MAX_EXAMPLES / entries[0].results[0]["n"]
     columns = defaultdict[Path, dict](dict)
     for place, entry in enumerate(entries):
         columns[entry.runs[0].folder][key_of(entry.results[0])] = place
@@ -42,7 +43,7 @@ def _examples(comparison: Comparison, task: str) -> dict[str, Any]:
         lines = run.settings.tasks[entries[0].task].prompt.input
         for sample in run.samples():
             column = columns[run.folder].get(key_of(sample))
-            if column is None or draw(sample["id"], 0) / 2**63 >= share:
+            if column is None or stable_hash(sample["id"], 0) / 2**63 >= share:
                 continue
             inputs = [
                 f"{name}: {_shown(value)}"
@@ -76,7 +77,8 @@ def _gallery(comparison: Comparison, task: str) -> list[dict[str, Any]]:
     entries = comparison.headlines(task)
     galleries = [entry.runs[0].gallery(entry.task) for entry in entries]
     questions: dict[str, Any] = {
-        own["id"]: own | {"answers": {}} for own in max(galleries, key=lambda own: len(json.dumps(own)))
+        question["id"]: question | {"answers": {}}
+        for question in max(galleries, key=lambda gallery: len(json.dumps(gallery)))
     }
     for question in questions.values():
         question["candidates"] = [item | {"label": f"#{n}"} for n, item in enumerate(question["candidates"], start=1)]

@@ -5,14 +5,15 @@ from typing import Any
 
 from benchmarks.report.terminal import account_lines, grid, rows_line
 from benchmarks.settings import RunSettings
+from datamodules.classes import named_class
 from datamodules.files.tensors import read_vectors
-from datamodules.sources.choose import named_class
 from datamodules.splits import SPLITS
 from datamodules.task import Task
 
 
 def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
-    summary, rows = task.summary(), []
+    summary = task.summary()
+    rows = []
     for split in SPLITS:
         pool = task.pools[split]
         counts = (len(pool), pool["group"].nunique(), summary[split]["used"])

@@ -52,17 +52,19 @@ def _text(column: str, cell: Any) -> str:
 
 def score_row(entry: Entry) -> Row:
     measure = entry.measure
-    scores = [float(measure.values(counted.counts.sum(0))[measure.names[0]]) for counted in entry.tallies]
+    scores = [float(measure.values(counted.counts.sum(0))[measure.headline]) for counted in entry.tallies]
     spread = stdev(scores) if len(scores) > 1 else None
     return {"system": entry.label, "decoding": entry.decoding, **entry.metrics, "seed sd": spread}
 
 
 def cost_row(entry: Entry, prices: Prices | None) -> Row:
     """Without `prices`, each run's own are used."""
-    run, result = entry.runs[0], entry.results[0]
+    run = entry.runs[0]
+    result = entry.results[0]
     if entry.floor:
         return {}
-    cost, card = {name: entry.cost(name) for name in result["cost"]}, run["card"] or {}
+    cost = {name: entry.cost(name) for name in result["cost"]}
+    card = run["card"] or {}
     return {
         "system": entry.label,
         "trained on": card.get("examples", {}).get(entry.task, {}).get("used"),
@@ -71,7 +73,7 @@ def cost_row(entry: Entry, prices: Prices | None) -> Row:
         "s per 1,000": cost["predict_seconds"] * 1000 / result["n"],
         "tokens each": (cost["prompt_tokens"] + cost["output_tokens"]) / result["n"] or None,
         "price per 1,000": price_per_thousand(
-            {**result, "cost": cost}, bool(run.settings.api), prices or run.settings.prices
+            {**result, "cost": cost}, run.settings.served, prices or run.settings.prices
         ),
         "prompts cut": result["prompts_cut"],
         "outputs at limit": result["outputs_at_limit"],
@@ -93,12 +95,13 @@ def pair_row(pair: Pair) -> Row:
 
 def task_sheets(comparison: Comparison, task: str, prices: Prices | None) -> list[Sheet]:
     entries = comparison.entries[task]
-    result, available = entries[0].results[0], entries[0].runs[0]["rows"][entries[0].task]["test"]["available"]
+    result = entries[0].results[0]
+    available = entries[0].runs[0]["rows"][entries[0].task]["test"]["available"]
     title = f"{task} on {result['data']}: {result['n']:,} of {available:,} test rows in {result['groups']:,} groups"
     pairs = [pair_row(pair) for pair in comparison.pairs if pair.task == task]
     sheets = [
         Sheet(title, [score_row(entry) for entry in entries]),
-        Sheet(f"{task}: paired tests of {entries[0].measure.names[0]}", pairs),
+        Sheet(f"{task}: paired tests of {entries[0].measure.headline}", pairs),
         Sheet(f"{task}: cost", [cost_row(entry, prices) for entry in comparison.headlines(task) if not entry.floor]),
     ]
     study = next((run.study for run in comparison.runs if run.study), None)
@@ -180,7 +183,8 @@ def flat_rows(comparison: Comparison, prices: Prices | None) -> Sheet:
 
 
 def comma_separated(comparison: Comparison, prices: Prices | None) -> str:
-    sheet, text = flat_rows(comparison, prices), io.StringIO()
+    sheet = flat_rows(comparison, prices)
+    text = io.StringIO()
     header = sheet.header
     lines: list[list[Any]] = [header, *([row.get(name) for name in header] for row in sheet.rows)]
     csv.writer(text, lineterminator="\n").writerows(map(escape_formula, line) for line in lines)

@@ -81,7 +81,7 @@ def run_report(run: Any, prices: Prices) -> Iterator[Any]:
         if not results:
             continue
         metrics = list(results[0]["metrics"])
-        model = f", {run.settings.model}" if results[0]["cost"]["prompt_tokens"] or run.settings.api else ""
+        model = f", {run.settings.model}" if results[0]["cost"]["prompt_tokens"] or run.settings.served else ""
         yield f"\n{task} on {results[0]['data']}{model}"
         yield grid(
             ["system", "decoding", *metrics],
@@ -117,19 +117,20 @@ def run_report(run: Any, prices: Prices) -> Iterator[Any]:
         if any(result["decoding"] == "constrained" for result in results):
             yield "`predict` gives the constrained answers, which keep every valid free one."
         if not first["floor"]:
-            yield _cost_line(first, price_per_thousand(first, bool(run.settings.api), prices))
+            yield _cost_line(first, price_per_thousand(first, run.settings.served, prices))
         for title, header, figures in reported(task, first["data"], None):
             yield from (title, grid(header, figures))
-    if checkpoint := next((result["checkpoint"] for result in run["results"] if result["checkpoint"]), None):
-        yield f"Checkpoint: {checkpoint}"
+    if run.checkpoint:
+        yield f"Checkpoint: {run.checkpoint}"
     yield f"Device: {run['device']}"
     yield f"Run: {run.folder}"
 
 
 def _cost_line(result: Mapping[str, Any], price: float | None) -> str:
     cost = result["cost"]
+    blocked = f" The server blocked {result['blocked']:,} rows." if result.get("blocked") else ""
     return (
-        f"Cut {result['prompts_cut']:,} prompts; {result['outputs_at_limit']:,} outputs hit their limit.\n"
+        f"Cut {result['prompts_cut']:,} prompts; {result['outputs_at_limit']:,} outputs hit their limit.{blocked}\n"
         f"Cost: {cost['fit_seconds']:.1f} s to fit, {cost['predict_seconds']:.1f} s to predict, "
         f"{cost['prompt_tokens']:,} prompt and {cost['output_tokens']:,} output tokens, "
         f"{cost['peak_memory_mb']:,.0f} MB at the peak"

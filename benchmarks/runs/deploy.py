@@ -20,12 +20,12 @@ from datamodules.files.spreadsheets import delimiter_for, write_table
 from datamodules.files.tables import Table, header_key
 from datamodules.formats.items import picks
 from datamodules.module import CHUNK_ROWS, Step
+from datamodules.samples import Sample
 from datamodules.sources.choose import table_layout
 from datamodules.task import Task
 from datamodules.unlabelled import InputRow, input_table, unlabelled
 from lit_modules.baselines.floors import Floor
-from lit_modules.features.summaries import ItemSteps
-from lit_modules.system import Sample, System
+from lit_modules.system import System
 from lit_modules.trainer import trainer_for
 
 ANSWER_COLUMNS = ("prediction", "confidence")
@@ -45,7 +45,7 @@ def _confidence(task: Task, sample: Sample) -> float | None:
     scores = sample["scores"]
     if not (scores and sample["valid"]):
         return None
-    chosen = picks(sample["prediction"])[0]
+    chosen: Any = picks(sample["prediction"])[0]
     if sample["decoding"] and task.has_items:
         chosen = task.format.render(sample["inputs"], chosen)
     best = max(scores.values())
@@ -75,7 +75,7 @@ class _Answers(Callback):
         # The last decoding is the constrained one, if there is any, and that keeps a valid free answer.
         samples = [sample for sample in samples if sample["decoding"] == samples[-1]["decoding"]]
         for row, sample in zip(self.waiting, samples, strict=False):
-            cells = {"id": sample["id"]}
+            cells: dict[str, Any] = {"id": sample["id"]}
             if sample["valid"]:
                 cells["prediction"] = sample["prediction"]
                 cells["confidence"] = None if isinstance(module, Floor) else _confidence(self.task, sample)
@@ -161,15 +161,14 @@ def _added_columns(task: Task, headers: list[str]) -> dict[str, str]:
 
 
 def _answer(system: System, task: Task, table: Table) -> _Answers:
-    steps = ItemSteps(system.settings)
+    system.optimize_for_inference()
     with progress_bar() as bar:
         answers = _Answers(task, bar)
         examples = answers.examples(table)
 
         def chunks() -> Iterator[Step]:
             while chunk := list(islice(examples, CHUNK_ROWS)):
-                if not isinstance(system, Floor):
-                    steps.describe(task, [*chunk, *task.shots], must_have_photos=False)
+                system.describe_items(task, [*chunk, *task.shots], must_have_photos=False)
                 yield Step(0, chunk)
 
         with trainer_for(system.settings, answers) as trainer:

@@ -3,6 +3,7 @@
 import time
 import zipfile
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
@@ -10,53 +11,70 @@ from lightning import Callback, LightningModule, Trainer
 
 from benchmarks.console import progress_bar
 from benchmarks.runs.meter import Meter
-from benchmarks.scoring.metrics import Measure, direction
-from benchmarks.scoring.validation import TaskMetric
+from benchmarks.runs.watchers import Watchers
+from benchmarks.scoring.metrics import headline_of
+from datamodules.errors import UserError
 from datamodules.files.cache import atomic
 from datamodules.module import ShopDataModule
-from lit_modules import world
-from lit_modules.estimator import Estimator
+from lit_modules import distributed
 from lit_modules.learner import Learner
+from lit_modules.trainable import Trainable
 from lit_modules.trainer import trainer_for
 
 SAVE_SHARE = 0.01
 """The share of training time that goes to saving progress."""
-MOST_EPOCH_LINES = 10
+MAX_EPOCH_LINES = 10
 
 
-def fit(system: Learner, data: ShopDataModule, state: Path) -> dict[str, Any]:
-    """Train, going on from `state` if it exists. Returns the card's entries for cost and history."""
-    data.train_rows = system.train_rows
-    system.steps, system.steps_done, system.history = system.settings.epochs * data.steps_per_epoch, 0, []
-    validated = {name: task for name, task in data.tasks.items() if len(task.validation)}
-    system.validation_metrics = {name: TaskMetric(Measure(task.settings)) for name, task in validated.items()}
-    if isinstance(system, Estimator):
+def fit(system: Trainable, data: ShopDataModule, state: Path, watchers: Watchers) -> dict[str, Any]:
+    """Trains, going on from `state` if it exists. Gives the card's entries for cost and history."""
+    options: dict[str, Any] = {
+        "logger": list(watchers.loggers) or False,
+        "limit_val_batches": None if _validated(system) else 0,
+    }
+    if not isinstance(system, Learner):
+        with Meter() as meter, trainer_for(system.settings, *watchers.callbacks, max_epochs=1, **options) as trainer:
+            trainer.fit(system, datamodule=data)
+        score = _score(system, system.history[-1]) if _validated(system) else None
+        cost = {"fit_seconds": meter.seconds, "peak_memory_mb": meter.peak_memory_mb}
+        return {**cost, "history": system.history, "validation_score": score}
+    with Meter() as meter, progress_bar() as bar:
+        with distributed.rank_zero_first():
+            system.create_weights()
+        data.use_training_rows(system.train_rows)
+        progress = _Progress(system, state, data.steps_per_epoch, meter, bar)
         with (
-            Meter() as meter,
+            data.resumed_at(progress.first_step),
             trainer_for(
-                system.settings, Callback(), max_epochs=1, limit_train_batches=1, limit_val_batches=0
+                system.settings,
+                *watchers.callbacks,
+                progress,
+                together=True,
+                max_epochs=system.settings.epochs - progress.first_step // data.steps_per_epoch,
+                reload_dataloaders_every_n_epochs=1,
+                **options,
             ) as trainer,
         ):
             trainer.fit(system, datamodule=data)
-        return {"fit_seconds": meter.seconds, "peak_memory_mb": meter.peak_memory_mb}
-    with Meter() as meter, progress_bar() as bar:
-        torch.manual_seed(system.settings.seed)
-        with world.first_then_others():
-            system.start_learning()
-        keeper = _Keeper(system, state, data.steps_per_epoch, meter, bar)
-        data.first_step = system.steps_done
-        with trainer_for(
-            system.settings,
-            keeper,
-            together=True,
-            max_epochs=system.settings.epochs - system.steps_done // data.steps_per_epoch,
-            reload_dataloaders_every_n_epochs=1,
-            limit_val_batches=None if validated else 0,
-        ) as trainer:
-            trainer.fit(system, datamodule=data)
+        if not progress.complete:
+            raise UserError(
+                "A callback stopped the training, so its weights are not those that the settings name. "
+                "Use the setting `patience`, or train in a Trainer of your own with benchmarks.load."
+            )
         trainer.strategy.optimizers = []  # Their state is as large as twice the trained weights.
-        keeper.take_weights(keeper.best.get("weights", {}))
-        return {**keeper.cost(), "history": system.history, "validation_score": keeper.best.get("score", [None])[0]}
+        trainer.strategy.lr_scheduler_configs = []
+        progress.take_weights(progress.best.get("weights", {}))
+        return {**progress.cost(), "history": system.history, "validation_score": progress.best.get("score", [None])[0]}
+
+
+def _validated(system: Trainable) -> list[str]:
+    return [name for name, task in system.tasks.items() if len(task.validation)]
+
+
+def _score(system: Trainable, row: dict[str, float]) -> float:
+    """Gives the mean of the tasks' headline metrics, each with the sign that makes more of it better."""
+    headlines = {name: headline_of(system.tasks[name].settings) for name in _validated(system)}
+    return mean(sign * row[f"validation/{name}/{metric}"] for name, (metric, sign) in headlines.items())
 
 
 def _read_state(path: Path) -> dict[str, Any]:
@@ -68,36 +86,38 @@ def _read_state(path: Path) -> dict[str, Any]:
         return {}
 
 
-class _Keeper(Callback):
-    """Shows progress, and saves the trained weights and the optimiser's state, never the frozen base."""
+class _Progress(Callback):
+    """Shows and saves progress, and keeps the best epoch.
+
+    ModelCheckpoint would not do: it cannot see damage or save by a share of the time, and its file fits only the
+    number of processes that wrote it.
+    """
 
     def __init__(self, system: Learner, path: Path, steps_per_epoch: int, meter: Meter, bar: Any) -> None:
-        self.system, self.path, self.steps_per_epoch, self.meter, self.bar = (
-            system,
-            path,
-            steps_per_epoch,
-            meter,
-            bar,
-        )
+        self.system = system
+        self.path = path
+        self.steps_per_epoch = steps_per_epoch
+        self.meter = meter
+        self.bar = bar
         self.next_save = 0.0
-        self.saved = world.from_first(lambda: _read_state(path))
+        self.complete = False
+        self.saved = distributed.broadcast(lambda: _read_state(path))
+        self.first_step = self.saved.get("steps_done", 0)
         self.best: dict[str, Any] = self.saved.pop("best", {})
         """The `score`, `epoch` and `weights` to keep. Without weights, the last are kept."""
+        steps = system.settings.epochs * steps_per_epoch
         if self.saved:
-            system.steps_done, system.history = self.saved["steps_done"], self.saved["history"]
             self.take_weights(self.saved.pop("weights"))
-            bar.console.print(f"Going on from step {system.steps_done} of {system.steps}")
-        self.row = bar.add_task("Training", total=system.steps, completed=system.steps_done)
+            bar.console.print(f"Going on from step {self.first_step} of {steps}")
+        self.row = bar.add_task("Training", total=steps, completed=self.first_step)
 
     def take_weights(self, weights: dict[str, torch.Tensor]) -> None:
         for name, weight in self.system.trainable().items() if weights else ():
             weight.data.copy_(weights[name])
 
     def _judge(self, epoch: int, row: dict[str, float]) -> None:
-        """By the headline metric, and among equals by the loss."""
-        metrics = {name: self.system.tasks[name].settings.metrics[0] for name in self.system.validation_metrics}
-        headlines = [direction(metric) * row[f"validation/{name}/{metric}"] for name, metric in metrics.items()]
-        score = [sum(headlines) / len(headlines), -row["validation/loss"]]
+        """Judges by the headline metric, and among equals by the loss."""
+        score = [_score(self.system, row), -row["validation/loss"]]
         if not self.system.settings.keeps_best:
             self.best = {"score": score, "epoch": epoch}
         elif not self.best or score > self.best["score"]:
@@ -110,6 +130,9 @@ class _Keeper(Callback):
             "peak_memory_mb": max(self.saved.get("peak_memory_mb", 0), self.meter.peak_memory_mb),
         }
 
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.system.on_load_checkpoint(self.saved)
+
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self.saved:
             trainer.optimizers[0].load_state_dict(self.saved.pop("optimizer"))
@@ -121,34 +144,36 @@ class _Keeper(Callback):
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        epoch, last = self.system.steps_done // self.steps_per_epoch, self.system.history[-1]
-        losses = [row["train/loss"] for row in self.system.history if "train/loss" in row][-self.steps_per_epoch :]
-        line = f"Epoch {epoch} of {self.system.settings.epochs}: training loss {sum(losses) / len(losses):.3f}"
-        headlines = (f"{name}/{task.settings.metrics[0]}" for name, task in self.system.tasks.items())
-        scores = [f"{name} {last[key]:.3f}" for name in ("loss", *headlines) if (key := f"validation/{name}") in last]
         settings = self.system.settings
-        if scores:
+        epoch, steps_into_next = divmod(self.system.steps_done, self.steps_per_epoch)
+        if steps_into_next:
+            return
+        losses = [row["train/loss"] for row in self.system.history if "train/loss" in row][-self.steps_per_epoch :]
+        line = f"Epoch {epoch} of {settings.epochs}: training loss {mean(losses):.3f}"
+        if "validation/loss" in (last := self.system.history[-1]):
             self._judge(epoch, last)
-            line += f"; validation {', '.join(scores)}"
-        trainer.should_stop = epoch == settings.epochs or epoch - self.best.get("epoch", epoch) == settings.patience
-        if trainer.should_stop and settings.keeps_best:
+            names = [f"{name}/{headline_of(self.system.tasks[name].settings)[0]}" for name in _validated(self.system)]
+            line += "; validation " + ", ".join(f"{name} {last[f'validation/{name}']:.3f}" for name in ("loss", *names))
+        self.complete = epoch == settings.epochs or epoch - self.best.get("epoch", epoch) == settings.patience
+        trainer.should_stop |= self.complete
+        if self.complete and settings.keeps_best:
             line += f". Keeping epoch {self.best['epoch']}, which scored {abs(self.best['score'][0]):.3f}"
-        if trainer.should_stop or settings.epochs <= MOST_EPOCH_LINES:
+        if self.complete or settings.epochs <= MAX_EPOCH_LINES:
             self.bar.console.print(line, soft_wrap=True)
-        if not trainer.should_stop:
+        if not self.complete:
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        if world.rank() or (start := time.monotonic()) < self.next_save:
+        if distributed.rank() or (start := time.monotonic()) < self.next_save:
             return
         state = {
             "weights": {name: weight.detach() for name, weight in self.system.trainable().items()},
             "optimizer": trainer.optimizers[0].state_dict(),
             "steps_done": self.system.steps_done,
-            "history": self.system.history,
             "best": self.best,
             **self.cost(),
         }
+        self.system.on_save_checkpoint(state)
         with atomic(self.path) as draft, draft.open("wb") as file:
             torch.save(state, file)
         self.next_save = start + (time.monotonic() - start) / SAVE_SHARE

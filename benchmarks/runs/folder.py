@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,33 +11,50 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from benchmarks.layers import flattened, merged, validated
+from benchmarks.layers import flattened, merged
 from benchmarks.migrate import read_config
-from benchmarks.scoring.metrics import Sample, direction
-from benchmarks.settings import RunSettings
+from benchmarks.scoring.metrics import headline_of
+from benchmarks.settings import RunSettings, run_settings, stored_settings
 from datamodules.errors import UserError, first_line
 from datamodules.files.cache import atomic, cache_folder, read_checked, write_checked, write_json, write_text
 from datamodules.hashing import digest
+from datamodules.samples import Result, Sample
 from datamodules.settings import TaskSettings
 
 FORMAT = 1
-CONFIG, SAMPLES, RESULTS, STUDY_INDEX = "config.yaml", "samples.jsonl", "results.json", "study.json"
+CONFIG = "config.yaml"
+SAMPLES = "samples.jsonl"
+RESULTS = "results.json"
+STUDY_INDEX = "study.json"
 GALLERY = "gallery.json"
 
 
+def run_name(settings: RunSettings) -> str:
+    return f"{'+'.join(settings.task)}-{settings.method}-{digest(settings.identity())[:10]}"
+
+
+def folder_in(parent: Path, name: str, settings: RunSettings) -> Path:
+    """Gives the folder of this name, or else the one in which release 0.2 stored the same run under another."""
+    if not (parent / name).exists():
+        for path in sorted(parent.glob(f"{name.rpartition('-')[0]}-*/{CONFIG}")):
+            with suppress(UserError):
+                if b"data_version" not in path.read_bytes() and _is_run_of(path.parent, settings):
+                    return path.parent
+    return parent / name
+
+
+def _is_run_of(folder: Path, settings: RunSettings) -> bool:
+    saved = _saved_settings(folder)
+    return saved.module == settings.module and run_settings(saved.model_dump()).identity() == settings.identity()
+
+
 def default_folder(settings: RunSettings) -> Path:
-    return Path("runs", f"{'+'.join(settings.task)}-{settings.method}-{digest(settings.identity())[:10]}")
+    return folder_in(Path("runs"), run_name(settings), settings)
 
 
 def _saved_settings(folder: Path) -> RunSettings:
     config = read_config(folder / CONFIG)
-    return validated(RunSettings, merged(config, *config.pop("methods", {}).values()))
-
-
-def merit(results: "Results", result: dict[str, Any]) -> float:
-    """Gives a result's headline metric, with the sign that makes more of it better."""
-    name = results.settings.tasks[result["task"]].metrics[0]
-    return direction(name) * result["metrics"][name]["value"]
+    return stored_settings(merged(config, *config.pop("methods", {}).values()))
 
 
 def is_whole(task: TaskSettings, rows: dict[str, Any]) -> bool:
@@ -67,6 +84,20 @@ class Results(dict[str, Any]):
     def settings(self) -> RunSettings:
         return _saved_settings(self.folder)
 
+    @property
+    def method_results(self) -> list[Result]:
+        """The results of the method, and none of a floor."""
+        return [result for result in self["results"] if not result["floor"]]
+
+    @property
+    def checkpoint(self) -> str | None:
+        return next((result["checkpoint"] for result in self.method_results), None)
+
+    def merit(self, result: Result) -> float:
+        """Gives a result's headline metric, with the sign that makes more of it better."""
+        name, sign = headline_of(self.settings.tasks[result["task"]])
+        return sign * result["metrics"][name]["value"]
+
     def whole_groups(self, task: str) -> bool:
         """Tells whether no group of the task's test sample was thinned."""
         return is_whole(self.settings.tasks[task], self["rows"][task])
@@ -76,7 +107,8 @@ class Results(dict[str, Any]):
         return json.loads(path.read_bytes()).get(task, []) if path.exists() else []
 
     def samples(self) -> Iterator[Sample]:
-        path, count = self.folder / SAMPLES, 0
+        path = self.folder / SAMPLES
+        count = 0
         try:
             with path.open("rb") as file:
                 for line in filter(bytes.strip, file):
@@ -91,7 +123,9 @@ class Results(dict[str, Any]):
 class RunFolder:
     def __init__(self, path: Path, settings: RunSettings, inputs: dict[str, Any]) -> None:
         """`inputs` fingerprints what the settings only name: the data, the model and the adapter."""
-        self.path, self.settings, self.inputs = path, settings, inputs
+        self.path = path
+        self.settings = settings
+        self.inputs = inputs
         self.progress = path / "progress"
 
     @property
@@ -117,7 +151,10 @@ class RunFolder:
         # Settings come first, since a changed setting often changes the inputs too.
         pairs = [(inputs, {key: self.inputs.get(key) for key in inputs})]  # An older run may record fewer.
         if (self.path / CONFIG).exists():
-            pairs.insert(0, (_saved_settings(self.path).identity(), self.settings.identity()))
+            saved = _saved_settings(self.path)
+            if saved.module == self.settings.module:
+                saved = run_settings(saved.model_dump())
+            pairs.insert(0, (saved.identity(), self.settings.identity()))
         for before, now in ((flattened(old), flattened(new)) for old, new in pairs):
             changes = [
                 f"{key} was {before.get(key)} and is now {now.get(key)}"
@@ -157,10 +194,9 @@ class RunFolder:
         with self._lock():
             self.progress.mkdir(parents=True, exist_ok=True)
             if not self.finished:
-                for draft in (
-                    own for name in (CONFIG, SAMPLES, RESULTS, GALLERY) for own in self.path.glob(f".{name}.{'?' * 8}")
-                ):
-                    draft.unlink()  # Left by a run that was killed.
+                for name in (CONFIG, SAMPLES, RESULTS, GALLERY):
+                    for draft in self.path.glob(f".{name}.{'?' * 8}"):
+                        draft.unlink()  # A run that was killed left it.
                 write_checked(self.progress / "inputs.json", self.inputs)
                 write_text(
                     self.path / CONFIG,

@@ -6,7 +6,9 @@ from datamodules.files.media import data_url, open_photo
 from datamodules.item_prompts import shown_items
 from datamodules.task import Task
 
-QUESTIONS, ITEMS, SIDE = 8, 20, 128
+QUESTIONS = 8
+ITEMS = 20
+SIDE = 128
 
 
 def gallery(task: Task) -> list[dict[str, Any]]:

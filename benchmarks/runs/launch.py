@@ -1,20 +1,21 @@
 """A run on several devices: a child process for each, watched by the process that the user started.
 
-Lightning's own launcher would run the user's whole script again in each child.
+Lightning's launcher would run the user's whole script again in each child. torch's elastic_launch takes over the
+caller's signal handlers, and leaves its children running when the caller is killed.
 """
 
 import os
+import pickle
 import socket
 import subprocess
 import sys
-import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.failures import MEMORY_CURE
-from benchmarks.libraries import quiet_libraries
+from benchmarks.runs.watchers import Watchers
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError
 
@@ -32,9 +33,11 @@ def _meeting_point(settings: RunSettings) -> dict[str, str]:
     return given
 
 
-def launch(settings: RunSettings, folder: Path) -> None:
+def launch(settings: RunSettings, folder: Path, watchers: Watchers) -> None:
     import torch
 
+    if watchers.callbacks or watchers.loggers:
+        raise UserError("Callbacks and a logger stay in this process. Use one device, or start with torchrun.")
     if settings.device != "cpu" and 0 < torch.cuda.device_count() < settings.devices:
         raise UserError(f"PyTorch sees {torch.cuda.device_count()} GPUs. Lower --devices.")
     shared = {
@@ -45,8 +48,9 @@ def launch(settings: RunSettings, folder: Path) -> None:
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
     }
     with TemporaryDirectory(prefix="aislebench-") as scratch, ExitStack() as stack:
-        Path(scratch, "settings.json").write_text(settings.model_dump_json(), encoding="utf-8")
-        command, children = [sys.executable, "-P", "-m", __name__, scratch, str(folder)], []
+        Path(scratch, "arguments").write_bytes(pickle.dumps((settings, folder, watchers)))
+        command = [sys.executable, "-P", "-m", "benchmarks.runs.rank", scratch]
+        children = []
         for rank in range(settings.devices):
             child = subprocess.Popen(command, env=shared | {"LOCAL_RANK": str(rank)}, stdin=subprocess.PIPE)
             children.append(stack.enter_context(child))
@@ -66,27 +70,3 @@ def _failure(scratch: Path, statuses: list[int | None]) -> Exception:
     crashes = sorted(scratch.glob("*.crash"), key=lambda path: path.stat().st_mtime_ns)
     cause = crashes[0].read_text(encoding="utf-8") if crashes else f"exit statuses {statuses}"
     return RuntimeError(f"A process of this run failed, or lost another node:\n{cause}")
-
-
-def _child(scratch: Path, folder: str) -> None:
-    import traceback
-
-    from datamodules.files.cache import write_text
-
-    # The parent holds the other end of standard input, so this ends the child when the parent is killed.
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-    try:
-        with quiet_libraries():
-            from benchmarks.runs.start import run_as_one_of_several
-
-            run_as_one_of_several(RunSettings.model_validate_json((scratch / "settings.json").read_bytes()), folder)
-    except UserError as error:
-        write_text(scratch / f"{os.getpid()}.mistake", str(error))
-        os._exit(2)
-    except BaseException:
-        write_text(scratch / f"{os.getpid()}.crash", traceback.format_exc())
-        os._exit(1)
-
-
-if __name__ == "__main__":
-    _child(Path(sys.argv[1]), sys.argv[2])

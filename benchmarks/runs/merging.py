@@ -4,19 +4,21 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.config import LANGUAGE_MODEL, Request
+from benchmarks.config import Request
 from benchmarks.layers import merged, validated
+from benchmarks.migrate import card_prompt
 from datamodules import seen
 from datamodules.errors import UserError
 from datamodules.files.outputs import check_folder, output_folder
-from datamodules.settings import Section
-from lit_modules.adapters.card import FILE, LOADING_KEYS, Base, Card, read_card, weights_hash
+from datamodules.section import Section, Use
+from lit_modules.adapters.card import FILE, Base, Card, read_card, weights_hash
 from lit_modules.adapters.factors import write_factors
 from lit_modules.adapters.merge import merge_layers, read_layers, weights_for
 from lit_modules.pretrained import locate
-from lit_modules.settings import MergeSettings, Seed, check_merge_method
+from lit_modules.settings import LanguageModelSettings, MergeSettings, Seed, check_merge_method
 
-OWN_SETTINGS = {"ties": {"density"}, "dare": {"density"}, "tuned": {"examples", "epochs", "learning_rate"}}
+LOADING_KEYS = LanguageModelSettings.keys_for(Use.STORED) & LanguageModelSettings.keys_for(Use.WEIGHTS)
+METHOD_SETTINGS = {"ties": {"density"}, "dare": {"density"}, "tuned": {"examples", "epochs", "learning_rate"}}
 
 
 class _Options(Section):
@@ -40,20 +42,24 @@ def _joint_card(folders: Sequence[Path]) -> Card:
     cards = [read_card(folder) for folder in folders]
     joint = Card(base=max((card.base for card in cards), key=lambda base: bool(base.revision)))
     for folder, card in zip(folders, cards, strict=True):
-        if card.training.get("module", LANGUAGE_MODEL) != LANGUAGE_MODEL:
+        if card.model_kind != "causal":
             raise UserError(f"{folder} was trained by '{card.method}', and is more than a LoRA adapter. Leave it out.")
         if not _same_base(card.base, joint.base):
             raise UserError(
                 f"{folder} was trained on {card.base}, and another adapter on {joint.base}. Merge adapters of one base."
             )
         for task, prompt in card.prompts.items():
-            if joint.prompts.setdefault(task, prompt)["prompt"] != prompt["prompt"]:
+            joint.prompts.setdefault(task, prompt)
+            if card_prompt(joint, task)["prompt"] != card_prompt(card, task)["prompt"]:
                 raise UserError(
                     f"{folder} and another adapter learnt {task} from different prompts. Train them on one."
                 )
-        joint.examples, joint.splits = card.examples | joint.examples, card.splits | joint.splits
+        joint.examples = card.examples | joint.examples
+        joint.splits = card.splits | joint.splits
         joint.split_seed = joint.split_seed or card.split_seed
-        joint.training = {key: card.training[key] for key in LOADING_KEYS if key in card.training} | joint.training
+        joint.training = {
+            key: card.training[key] for key in sorted(LOADING_KEYS) if key in card.training
+        } | joint.training
         joint.parents.append(weights_hash(folder))
         joint.fit_seconds += card.fit_seconds
         joint.peak_memory_mb = max(joint.peak_memory_mb, card.peak_memory_mb)
@@ -72,10 +78,11 @@ def merge_adapters(
     folders = [Path(adapter) for adapter in adapters]
     if len(folders) < (1 if method == "svd" else 2):
         raise UserError("A merge needs at least two adapters.")
-    card, given = _joint_card(folders), merged(request.profile(), *request.layers)
+    card = _joint_card(folders)
+    given = merged(request.profile(), *request.layers)
     options = validated(_Options, {key: given[key] for key in _Options.model_fields if key in given})
     weights_for(len(folders), options.merging)
-    used = options.merging.model_dump(include={"weights", "rank", *OWN_SETTINGS.get(method, ())})
+    used = options.merging.model_dump(include={"weights", "rank", *METHOD_SETTINGS.get(method, ())})
     card.merge = {"method": method, "seed": options.seed, **used}
     config, layers = read_layers(folders)
     if method == "tuned":

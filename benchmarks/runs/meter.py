@@ -11,8 +11,10 @@ class Meter:
     """Samples the process's memory, since the system's own peak would include earlier runs."""
 
     def __init__(self) -> None:
-        self._process, self._stop = psutil.Process(), threading.Event()
-        self._peak, self._start = 0, time.perf_counter()
+        self._process = psutil.Process()
+        self._stop = threading.Event()
+        self._peak = 0
+        self._start = time.perf_counter()
 
     def __enter__(self) -> "Meter":
         if torch.cuda.is_initialized():

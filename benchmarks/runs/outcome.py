@@ -8,9 +8,8 @@ from benchmarks.runs.gallery import gallery
 from benchmarks.runs.predict import Predictions
 from benchmarks.scoring.tally import Tally, tally
 from datamodules.module import ShopDataModule
-from lit_modules import world
+from lit_modules import distributed
 from lit_modules.adapters.card import Card
-from lit_modules.baselines.floors import Floor
 from lit_modules.hardware import device_of
 
 VERSIONS = ("aislebench", "torch", "lightning", "transformers", "peft")
@@ -25,7 +24,8 @@ class Fitted(NamedTuple):
 
 
 def _cost(predictions: Predictions, counted: Tally, fitted: Fitted) -> dict[str, float]:
-    card, trains = fitted.card, predictions.system.settings.trains
+    card = fitted.card
+    trains = predictions.system.settings.trains
     return {
         "fit_seconds": (card.fit_seconds if card else 0.0) + fitted.step_seconds.get(predictions.task, 0),
         "predict_seconds": predictions.cost["predict_seconds"],
@@ -36,24 +36,20 @@ def _cost(predictions: Predictions, counted: Tally, fitted: Fitted) -> dict[str,
 
 
 def write_outcome(
-    folder: RunFolder,
-    data: ShopDataModule,
-    every: dict[tuple[str, str], Predictions],
-    fitted: Fitted,
-    sizes: dict[str, Any] | None,
+    folder: RunFolder, data: ShopDataModule, every: list[Predictions], fitted: Fitted, sizes: dict[str, Any] | None
 ) -> None:
-    """`every` is by task and system."""
-    settings, results = folder.settings, []
-    samples = folder.write_samples(sample for predictions in every.values() for sample in predictions.samples())
+    settings = folder.settings
+    by_name = {(predictions.task, predictions.system.name): predictions for predictions in every}
+    samples = folder.write_samples(sample for predictions in every for sample in predictions.samples())
     rows = {name: task.summary() for name, task in data.tasks.items()}
     whole = {name for name in rows if is_whole(settings.tasks[name], rows[name])}
+    results = []
     for (task, name, decoding), counted in tally(samples, settings.tasks, whole).items():
-        floor = isinstance(every[task, name].system, Floor)
-        own = Fitted(None, None, {}) if floor else fitted
-        head = {"task": task, "data": settings.tasks[task].data, "system": name, "decoding": decoding, "floor": floor}
-        results.append(
-            {**head, "checkpoint": own.checkpoint, **counted.scores(), "cost": _cost(every[task, name], counted, own)}
-        )
+        predictions = by_name[task, name]
+        basis = Fitted(None, None, {}) if predictions.is_floor else fitted
+        head: dict[str, Any] = {"task": task, "data": settings.tasks[task].data, "system": name, "decoding": decoding}
+        head |= {"floor": predictions.is_floor, "checkpoint": basis.checkpoint}
+        results.append({**head, **counted.scores(), "cost": _cost(predictions, counted, basis)})
     if questions := {name: gallery(task) for name, task in data.tasks.items() if task.has_items}:
         folder.write_gallery(questions)
     folder.finish(
@@ -61,7 +57,7 @@ def write_outcome(
             "results": results,
             "versions": {name: version(name) for name in VERSIONS},
             "device": device_of(settings).type,
-            "processes": world.size(),
+            "processes": distributed.world_size(),
             "engine": sizes,
             "rows": rows,
             "card": fitted.card.model_dump(exclude={"seen"}) if fitted.card else None,

@@ -1,96 +1,109 @@
 """Carrying out a study's cells."""
 
-import gc
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks.config import Request, resolve
+from benchmarks.config import resolve
 from benchmarks.console import note
-from benchmarks.failures import explained
 from benchmarks.layers import merged
-from benchmarks.runs.folder import FORMAT, STUDY_INDEX, Results, merit
-from benchmarks.runs.merging import merge_adapters
-from benchmarks.runs.run import Run
+from benchmarks.runs.cells import Job, Outcome
+from benchmarks.runs.folder import FORMAT, STUDY_INDEX, Results
 from benchmarks.runs.study_plan import Cell
-from datamodules.errors import UserError, first_line
+from benchmarks.runs.watchers import WandbRun
+from benchmarks.runs.workers import Workers
+from datamodules.errors import UserError
 from datamodules.files.cache import read_checked, write_json
 from datamodules.files.outputs import in_the_way
-from lit_modules import world
-
-WINNER, RUNNER_UP = "winner: ", "runner-up: "
-"""These start the labels of the cells that a study has picked."""
+from lit_modules import distributed
 
 
-def run_cells(name: str, cells: list[Cell], folder: Path, force: bool) -> list[dict[str, Any]]:
-    """Returns the entries of `study.json`. A cell that fails is recorded there, and the others go on."""
-    if world.was_launched() or any(cell.settings.num_nodes > 1 for cell in cells):
-        raise UserError("A study runs on one node and starts its own processes. Start it once, with --devices.")
-    if (folder / STUDY_INDEX).exists() and not force and not _is_study_index(folder / STUDY_INDEX):
-        raise in_the_way(folder / STUDY_INDEX)
-    done: dict[str, Results] = {}
-    entries = []
-    for number, cell in enumerate(chain(cells, _finalists(cells, done)), start=1):
-        place = f"{number}/{len(cells)}" if number <= len(cells) else "test"
-        note(f"[{place}] {cell.label} on {','.join(cell.settings.task)}, seed {cell.settings.seed}")
-        entry = {
-            "label": cell.label,
-            "tasks": cell.settings.task,
-            "seed": cell.settings.seed,
-            "run": cell.name,
-            "error": None,
-        }
+class StudyRun:
+    def __init__(self, name: str, cells: list[Cell], folder: Path, force: bool) -> None:
+        if distributed.was_launched() or any(cell.settings.num_nodes > 1 for cell in cells):
+            raise UserError("A study starts its own processes. Start it once, with --devices, --parallel or --cluster.")
+        index = folder / STUDY_INDEX
+        if index.exists() and not force and not (read_checked(index) or {}).keys() >= {"format", "study", "cells"}:
+            raise in_the_way(index)
+        self.name = name
+        self.cells = list(cells)
+        self.folder = folder
+        self.outcomes: dict[str, Outcome] = {}
+
+    def carry_out(self, workers: Workers) -> list[dict[str, Any]]:
+        """Gives the entries of `study.json`. A cell that fails is recorded there, and the others go on."""
+        self._run_all([cell for cell in self.cells if not cell.merge], workers)
+        self._run_all([cell for cell in self.cells if cell.merge], workers)
+        finalists = list(self._finalists())
+        self.cells += finalists
+        self._run_all(finalists, workers)
+        entries = [
+            {
+                "label": cell.label,
+                "role": cell.role,
+                "tasks": cell.settings.task,
+                "seed": cell.settings.seed,
+                "run": self.outcomes[cell.name].folder_name,
+                "error": self.outcomes[cell.name].error,
+            }
+            for cell in self.cells
+        ]
+        write_json(self.folder / STUDY_INDEX, {"format": FORMAT, "study": self.name, "cells": entries})
+        return entries
+
+    def _run_all(self, cells: list[Cell], workers: Workers) -> None:
+        def run(cell: Cell) -> None:
+            place = "test" if cell.role else f"{self.cells.index(cell) + 1}/{len(self.cells)}"
+            note(f"[{place}] {cell.label} on {','.join(cell.settings.task)}, seed {cell.settings.seed}")
+            if failed := [parent for parent in cell.parents if self.outcomes[parent.name].error]:
+                outcome = Outcome(cell.name, f"Its specialist for {failed[0].settings.task[0]} failed.")
+            else:
+                outcome = workers.run(self._job(cell))
+            if outcome.error:
+                note(f"{cell.label} failed: {outcome.error}")
+            self.outcomes[cell.name] = outcome
+
+        if workers.slots is None:
+            list(map(run, cells))
+            return
+        pool = ThreadPoolExecutor(workers.slots)
         try:
-            with explained():
-                settings = resolve(_merged(cell, done)) if cell.merge else cell.settings
-                done[cell.name] = Run(settings, folder / cell.name).carry_out()
-        except Exception as error:
-            entry["error"] = (
-                str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
-            )
-            note(f"This cell failed: {entry['error']}")
-        entries.append(entry)
-        gc.collect()  # A Trainer and its module refer to each other, and would keep the model in memory.
-    write_json(folder / STUDY_INDEX, {"format": FORMAT, "study": name, "cells": entries})
-    return entries
+            list(pool.map(run, cells))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
+    def _results(self, cell: Cell) -> Results:
+        return Results(self.folder / self.outcomes[cell.name].folder_name)
 
-def _is_study_index(path: Path) -> bool:
-    return (read_checked(path) or {}).keys() >= {"format", "study", "cells"}
+    def _job(self, cell: Cell) -> Job:
+        project = cell.settings.wandb
+        wandb = WandbRun(project, cell.label, self.name, str(self.folder)) if project else None
+        if not cell.merge:
+            return Job(cell.request, self.folder, cell.name, wandb)
+        data = {"tasks": {name: {"data": task.data} for name, task in cell.settings.tasks.items()}}
+        flags = {key: value for key, value in cell.request.flags.items() if key not in ("train_size", "epochs")}
+        adapters = tuple(str(self._results(parent).checkpoint) for parent in cell.parents)
+        return Job(
+            replace(cell.request, flags=merged(flags, data)), self.folder, cell.name, wandb, cell.merge, adapters
+        )
 
+    def _merit(self, repeats: list[Cell]) -> float:
+        runs = map(self._results, repeats)
+        return mean(max(map(run.merit, run.method_results[:1] or run["results"])) for run in runs)
 
-def winners(entries: list[dict[str, Any]], folder: Path) -> list[str]:
-    return [f"{cell['label']}, in {folder / cell['run']}" for cell in entries if cell["label"].startswith(WINNER)]
-
-
-def _finalists(cells: list[Cell], done: dict[str, Results]) -> Iterator[Cell]:
-    """For each task, the two contenders that did best on validation, now on test. Their checkpoints are reused."""
-    contenders: dict[str, dict[str, list[Cell]]] = {}
-    for cell in (cell for cell in cells if cell.competes and cell.name in done):
-        contenders.setdefault(",".join(cell.settings.task), {}).setdefault(cell.label, []).append(cell)
-
-    def score(repeats: list[Cell]) -> float:
-        return mean(merit(done[cell.name], done[cell.name]["results"][0]) for cell in repeats)
-
-    for task, by_label in contenders.items():
-        ranked = sorted(by_label.values(), key=score, reverse=True)
-        note(f"Picked for {task} on validation: {ranked[0][0].label} ({abs(score(ranked[0])):.3f})")
-        for title, repeats in zip((WINNER, RUNNER_UP), ranked, strict=False):
-            for cell in repeats:
-                request = replace(cell.request, cell=cell.request.cell | {"test_on": "test"})
-                yield Cell(title + cell.label, request, resolve(request))
-
-
-def _merged(cell: Cell, done: dict[str, Results]) -> Request:
-    """Merge the cell's specialists, and ask for the result to be scored."""
-    if failed := [parent for parent in cell.parents if parent.name not in done]:
-        raise UserError(f"Its specialist for {failed[0].settings.task[0]} failed.")
-    adapters = [done[parent.name]["results"][0]["checkpoint"] for parent in cell.parents]
-    data = {"tasks": {name: {"data": task.data} for name, task in cell.settings.tasks.items()}}
-    flags = {key: value for key, value in cell.request.flags.items() if key not in ("train_size", "epochs")}
-    request = replace(cell.request, flags=merged(flags, data))
-    adapter = merge_adapters(adapters, str(cell.merge), None, request)
-    return replace(request, flags=request.flags | {"adapter": str(adapter)})
+    def _finalists(self) -> Iterator[Cell]:
+        """Gives each task's two best contenders on validation, now on test. Their checkpoints are reused."""
+        contenders: dict[str, dict[str, list[Cell]]] = {}
+        for cell in self.cells:
+            if cell.competes and not self.outcomes[cell.name].error:
+                contenders.setdefault(",".join(cell.settings.task), {}).setdefault(cell.label, []).append(cell)
+        for task, by_label in contenders.items():
+            ranked = sorted(by_label.values(), key=self._merit, reverse=True)
+            note(f"Picked for {task} on validation: {ranked[0][0].label} ({abs(self._merit(ranked[0])):.3f})")
+            for role, repeats in zip(("winner", "runner-up"), ranked, strict=False):
+                for cell in repeats:
+                    request = replace(cell.request, cell=cell.request.cell | {"test_on": "test"})
+                    yield Cell(f"{role}: {cell.label}", request, resolve(request), role=role)

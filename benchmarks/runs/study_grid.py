@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from benchmarks.config import LANGUAGE_MODEL, Request, is_causal, names
+from benchmarks.config import Request, names
 from benchmarks.layers import Layer, built_in, validated
 from datamodules.errors import UserError, unknown
-from datamodules.settings import Section
+from datamodules.section import Section
+from lit_modules.settings import LanguageModelSettings
 
-MOST_CELLS = 10_000
+MAX_CELLS = 10_000
 
 
 class Study(Section):
@@ -29,20 +30,21 @@ class Study(Section):
     """In each, a list is a setting's alternatives, and every combination is a cell."""
 
 
-def group_of(name: str) -> list[str]:
-    return [each for each, study in built_in()["studies"].items() if study.get("group") == name]
+def group_of(name: str, request: Request) -> list[str]:
+    return [each for each, study in request.declared("studies").items() if study.get("group") == name]
 
 
 def declared_study(name: str, request: Request) -> Study:
     declared = request.declared("studies")
     if name not in declared:
-        groups = filter(None, (study.get("group") for study in built_in()["studies"].values()))
+        groups = filter(None, (study.get("group") for study in declared.values()))
         raise unknown("study", name, [*declared, *groups])
     return validated(Study, declared[name], f"studies.{name}.")
 
 
 def points_of(study: Study, request: Request, seeds: int) -> list[Layer]:
-    points, tasks = [point for grid in study.grids for point in _points(grid, seeds)], names(request.chosen("task"))
+    points = [point for grid in study.grids for point in _points(grid, seeds)]
+    tasks = names(request.chosen("task"))
     if study.picks:
         points = list(_contenders(points, request, seeds))
     points = _with_own_tasks(points, request, tasks)
@@ -52,12 +54,16 @@ def points_of(study: Study, request: Request, seeds: int) -> list[Layer]:
 
 
 def _contenders(points: list[Layer], request: Request, seeds: int) -> Iterator[Layer]:
-    """The points for each wanted task and method. A causal method comes with each model of the shortlist."""
+    """Gives the points for each wanted task and method, with each model that suits the method."""
     models = request.chosen("model") or request.chosen("shortlist") or request.profile().get("shortlist")
     choices = {"task": names(request.chosen("task")), "method": names(request.chosen("method")), "model": names(models)}
     grid = {key: values for key, values in choices.items() if values}
-    for point in (chosen | own for chosen in _points(grid, seeds) for own in points):
-        yield {key: value for key, value in point.items() if key != "model" or takes_causal_model(request, point)}
+    crossed = [chosen | point for chosen in _points(grid, seeds) for point in points]
+    # --model means causal models, unless no method takes one.
+    for_all = request.chosen("model") and not any(takes_causal_model(request, point) for point in crossed)
+    for point in crossed:
+        takes_model = for_all or takes_causal_model(request, point)
+        yield {key: value for key, value in point.items() if key != "model" or takes_model}
 
 
 def _answer_kinds(request: Request) -> dict[str, str | None]:
@@ -89,11 +95,10 @@ def _with_own_tasks(points: list[Layer], request: Request, wanted: list[str]) ->
 def _points(grid: Layer, seeds: int) -> Iterator[Layer]:
     choices = [value if isinstance(value, list) else [value] for value in grid.values()]
     for count, values in enumerate(product(*choices), start=1):
-        if count * seeds > MOST_CELLS:
-            raise UserError(f"A grid may hold {MOST_CELLS:,} runs at most. Split the study.")
+        if count * seeds > MAX_CELLS:
+            raise UserError(f"A grid may hold {MAX_CELLS:,} runs at most. Split the study.")
         yield dict(zip(grid, values, strict=True))
 
 
 def takes_causal_model(request: Request, point: Layer) -> bool:
-    module = request.declared("methods").get(str(point.get("method")), {}).get("module", LANGUAGE_MODEL)
-    return is_causal(module)
+    return "method" not in point or issubclass(request.method(point["method"]).settings, LanguageModelSettings)

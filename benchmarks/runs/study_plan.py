@@ -12,10 +12,7 @@ from benchmarks.runs.study_grid import Study, declared_study, points_of, takes_c
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
 from datamodules.hashing import digest
-from lit_modules.settings import check_merge_method
-
-SPECIALIST = "specialist"
-HYBRID = ("lit_modules.llm.hybrid:HybridModel", "lit_modules.llm.per_candidate:PerCandidate")
+from lit_modules.settings import HybridSettings, check_merge_method
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,8 @@ class Cell:
     merge: str | None = None
     parents: tuple["Cell", ...] = ()
     competes: bool = False
+    role: str | None = None
+    """It is `winner` or `runner-up` for a cell that the study has picked."""
 
     @property
     def name(self) -> str:
@@ -36,7 +35,7 @@ class Cell:
 
     def described(self, folder: Path) -> dict[str, Any]:
         sizes = [self.settings.tasks[task].train_size for task in self.settings.task]
-        size = min((own for own in sizes if own != "all"), default="all")  # A mix takes as many of each task.
+        size = min((size for size in sizes if size != "all"), default="all")  # A mix takes as many of each task.
         return {
             "system": self.label,
             "tasks": ",".join(self.settings.task),
@@ -91,7 +90,7 @@ def _for_methods(layer: Layer, wanted: list[str], study: Study, request: Request
     if "method" in layer:
         return layer if layer["method"] in wanted else None
     # Such a cell is the tuned language model's, whichever other cells are chosen too.
-    hybrid = [name for name in wanted if request.declared("methods")[name]["module"] in HYBRID]
+    hybrid = [name for name in wanted if issubclass(request.method(name).settings, HybridSettings)]
     return layer | {"method": hybrid[0]} if hybrid else None
 
 
@@ -107,10 +106,13 @@ def _written(value: Any) -> str:
 
 
 def _cells(request: Request, layer: Layer, point: Layer, repeat: int) -> list[Cell]:
-    merge, paper_size = layer.pop("merge", None), layer.pop("paper_train_size", None)
-    named, paper_model = layer.pop("label", None), layer.pop("paper_model", None)
+    merge = layer.pop("merge", None)
+    paper_size = layer.pop("paper_train_size", None)
+    named = layer.pop("label", None)
+    paper_model = layer.pop("paper_model", None)
     if paper_model and request.profile_name == "paper" and not (request.chosen("model") or request.chosen("api")):
-        layer["model"], point = paper_model, {**point, "model": Path(paper_model).name}
+        layer["model"] = paper_model
+        point = {**point, "model": Path(paper_model).name}
     request = replace(request, cell=layer)
     request.check()
     served = request.flags.get("api")
@@ -122,15 +124,16 @@ def _cells(request: Request, layer: Layer, point: Layer, repeat: int) -> list[Ce
     first = resolve(request)
     if paper_size:
         size = max(1, round(float(paper_size) * first.study_scale))
-        request, point = replace(request, cell=layer | {"train_size": size}), {**point, "train_size": size}
+        request = replace(request, cell=layer | {"train_size": size})
+        point = {**point, "train_size": size}
     request = replace(request, flags=request.flags | {"seed": first.seed + repeat})
     settings = resolve(request)
 
     hidden = {"task", "method", "merge", "paper_train_size", "paper_model", "test_on", *request.flags} - (
         {"seed"} & point.keys()
     )
-    details = "".join(f" {key}={_written(value)}" for key, value in point.items() if key not in hidden)
-    details = f" {named}" if named else details
+    shown = {key: f" {key}={_written(value)}" for key, value in point.items() if key not in hidden}
+    details = f" {named}" if named else "".join(shown.values())
     if not merge:
         return [
             Cell(
@@ -143,9 +146,9 @@ def _cells(request: Request, layer: Layer, point: Layer, repeat: int) -> list[Ce
     if len(settings.task) < 2 or not settings.trains:
         raise UserError("A cell with `merge` needs several tasks and a method that trains adapters.")
     parents = []
-    training_details = "".join(f" {part}" for part in details.split() if not part.startswith("merging."))
+    training_details = details if named else "".join(shown[key] for key in shown if not key.startswith("merging."))
     for task in settings.task:
         alone = replace(request, flags=request.flags | {"task": task, "keep_out": settings.task + settings.keep_out})
-        parents.append(Cell(SPECIALIST + training_details, alone, resolve(alone)))
+        parents.append(Cell(f"specialist{training_details}", alone, resolve(alone)))
     members = f" of {'+'.join(settings.task)}" if len(settings.task) == 2 else ""
     return [*parents, Cell(f"{merge}{members}{details}", request, settings, merge, tuple(parents))]

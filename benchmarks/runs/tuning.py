@@ -4,15 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.config import Request, resolve
+from benchmarks.runs.assembly import base_of, load_data
 from benchmarks.runs.checkpoints import resume_file
 from benchmarks.runs.fit import fit
-from benchmarks.runs.run import base_of, load_data
+from benchmarks.runs.watchers import Watchers
 from datamodules.errors import UserError
 from lit_modules.adapters.card import Card
 from lit_modules.adapters.factors import Factors, Parents
 from lit_modules.adapters.merge import reduced, stacked
 from lit_modules.adapters.tuned import TunedMerge
-from lit_modules.hardware import dtype_of, tune_memory
+from lit_modules.hardware import dtype_of
+from lit_modules.settings import LanguageModelSettings
 
 
 class Tuning:
@@ -21,7 +23,8 @@ class Tuning:
         if not any("data" in scope for layer in request.layers for scope in (layer, *layer.get("tasks", {}).values())):
             raise UserError("`tuned` fits on validation examples. Say whose with --data: a path, `official` or `demo`.")
         settings = resolve(replace(request, flags=request.flags | {"method": "lora"}), card)
-        merging, sizes = settings.merging, {"train_size": settings.merging.examples, "limit": 1}
+        merging = settings.merging
+        sizes = {"train_size": settings.merging.examples, "limit": 1}
         self.settings = settings.model_copy(
             update={
                 "tasks": {name: task.model_copy(update=sizes) for name, task in settings.tasks.items()},
@@ -35,8 +38,10 @@ class Tuning:
                 "dtype": dtype_of(settings),
             }
         )
-        self.card, self.data = card, load_data(self.settings, learn_from="validation")
-        self.system = TunedMerge(self.settings, self.data.tasks, parents, layers)
+        self.card = card
+        self.data = load_data(self.settings, learn_from="validation")
+        assert isinstance(self.settings, LanguageModelSettings)
+        self.system = TunedMerge(self.settings, self.data.tasks, parents, layers, merging)
 
     def identity(self) -> dict[str, Any]:
         """What else determines the fitted weights."""
@@ -46,12 +51,15 @@ class Tuning:
         }
 
     def fit(self) -> dict[str, Factors]:
-        card, state, rank = self.card, resume_file(self.card), self.settings.merging.rank
-        tune_memory()
-        self.system.prepare(base_of(self.settings, card.base))
-        cost = fit(self.system, self.data, state)
+        card = self.card
+        state = resume_file(self.card)
+        rank = self.settings.merging.rank
+        self.system.load(base_of(self.settings, card.base))
+        cost = fit(self.system, self.data, state, Watchers())
         state.unlink(missing_ok=True)
-        card.merge_seconds, card.history, card.mixing = cost["fit_seconds"], cost["history"], self.system.fitted()
+        card.merge_seconds = cost["fit_seconds"]
+        card.history = cost["history"]
+        card.mixing = self.system.fitted()
         card.peak_memory_mb = max(card.peak_memory_mb, cost["peak_memory_mb"])
         factors = {layer: stacked(parts, card.mixing[layer]) for layer, parts in self.system.layers.items()}
         return {layer: reduced(whole, rank) for layer, whole in factors.items()} if rank else factors

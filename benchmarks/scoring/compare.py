@@ -7,9 +7,9 @@ from typing import Any
 
 from benchmarks.layers import Layer
 from benchmarks.runs.folder import Results
-from benchmarks.scoring.metrics import direction
-from benchmarks.scoring.statistics import Estimate, holm, paired
+from benchmarks.scoring.statistics import holm, paired
 from benchmarks.scoring.systems import Entry, Labelled, read_entries, read_runs
+from datamodules.samples import Estimate
 
 LEVEL = 0.05
 
@@ -27,6 +27,8 @@ class Pair:
     """The system's score as a share of the other's."""
     substance: float | None
     """The part of the difference that remains under constrained decoding."""
+    sign: int
+    """It is 1 where more of the metric is better, and -1 where less is."""
 
     @property
     def format(self) -> float | None:
@@ -36,7 +38,7 @@ class Pair:
     def verdict(self) -> str:
         if self.p_holm > LEVEL:
             return "cannot tell"
-        return "better" if self.difference["value"] * direction(self.metric) > 0 else "worse"
+        return "better" if self.difference["value"] * self.sign > 0 else "worse"
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def compare_runs(
     """`changes` gives other metrics for a run's task."""
     runs = read_runs(places)
     entries = read_entries(runs, changes)
-    return Comparison(runs, entries, [pair for name, own in entries.items() for pair in _pairs(name, own, against)])
+    return Comparison(runs, entries, [pair for name, rows in entries.items() for pair in _pairs(name, rows, against)])
 
 
 def _headlines(entries: list[Entry]) -> list[Entry]:
@@ -70,9 +72,10 @@ def _pairs(table: str, entries: list[Entry], against: str) -> list[Pair]:
     couples = [couple for couple in combinations(systems, 2) if against == "all" or couple[0] is systems[0]]
     couples += [(floor, system) for floor in floors[:1] for system in systems]
     measure = entries[0].measure
-    metric = measure.names[0]
+    metric = measure.headline
     tests = [
-        paired(first.counts, second.counts, lambda totals: measure.values(totals)[metric]) for first, second in couples
+        paired(first.counts, second.counts, lambda totals: measure.values(totals)[metric], measure.bounds[metric])
+        for first, second in couples
     ]
 
     # A system that writes no text is always in format.
@@ -83,5 +86,7 @@ def _pairs(table: str, entries: list[Entry], against: str) -> list[Pair]:
         kept = second.headline["value"] / first.headline["value"] if first.headline["value"] else None
         split = has_format and first.label in in_format and second.label in in_format
         substance = in_format[second.label] - in_format[first.label] if split else None
-        pairs.append(Pair(table, metric, second.label, first.label, difference, p_value, p_holm, kept, substance))
+        pairs.append(
+            Pair(table, metric, second.label, first.label, difference, p_value, p_holm, kept, substance, measure.sign)
+        )
     return pairs

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.scoring.metrics import SCORERS
-from benchmarks.scoring.statistics import Estimate, quantile
+from benchmarks.scoring.metrics import NAMES
+from benchmarks.scoring.statistics import quantile
 from datamodules.errors import UserError, first_line
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
+from datamodules.samples import Estimate
 
 BLOCKS = 10
 Row = tuple[str, Any, Any]
@@ -21,7 +22,8 @@ class ExtraMetric:
     def __init__(self, name: str, labels: Sequence[str]) -> None:
         import evaluate
 
-        self.name, self.labels = name, list(labels)
+        self.name = name
+        self.labels = list(labels)
         try:
             self.metric = evaluate.load(name, keep_in_memory=True)
         except Exception as error:  # The metric is another's code, and may raise anything.
@@ -47,19 +49,19 @@ class ExtraMetric:
             ) from error
         stem = Path(self.name).stem
         return {
-            f"{stem}/{key}" if key in SCORERS or key == "score" else key: float(value)
+            f"{stem}/{key}" if key in NAMES or key == "score" else key: float(value)
             for key, value in scores.items()
             if isinstance(value, Real)
         }
 
     def estimates(self, rows: Sequence[Row]) -> dict[str, Estimate]:
         """With a jackknife over blocks of groups, since such a metric is too slow to compute 2,000 times."""
-        groups = sorted({row[0] for row in rows}, key=lambda group: draw(group, 0))
+        groups = sorted({row[0] for row in rows}, key=lambda group: stable_hash(group, 0))
         block_of = {group: place % BLOCKS for place, group in enumerate(groups)}
         blocks = min(BLOCKS, len(groups))
         partial = [self.values([row for row in rows if block_of[row[0]] != block] or rows) for block in range(blocks)]
         result = {}
         for name, value in self.values(rows).items():
             half = quantile(blocks) * float(np.std([values[name] for values in partial])) * (blocks - 1) ** 0.5
-            result[name] = {"value": value, "low": value - half, "high": value + half}
+            result[name] = Estimate(value=value, low=value - half, high=value + half)
         return result

@@ -1,28 +1,32 @@
 """Intervals and paired tests. Both take counts with a row per group, and resample whole groups."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import stdtrit
 
-from benchmarks.scoring.metrics import Values
+from benchmarks.scoring.metrics.base import Values
+from datamodules.errors import UserError
+from datamodules.samples import Estimate
 
-RESAMPLES, PERMUTATIONS = 2000, 10_000
+RESAMPLES = 2000
+PERMUTATIONS = 10_000
 Counts: TypeAlias = np.ndarray | csr_array
-Estimate = dict[str, float]
-"""`value`, and the `low` and `high` ends of its 95% interval."""
+Bounds = tuple[float, float]
+SHARE = (0, 1)
 
 
 def _in_blocks(draws: int, groups: int) -> Iterator[int]:
-    """So that no matrix of draws by groups outgrows a few megabytes."""
+    """Splits the draws, so that no matrix of draws by groups outgrows a few megabytes."""
     block = max(1, 2**20 // groups)
     return (min(block, draws - start) for start in range(0, draws, block))
 
 
 def _resampled(counts: Counts) -> np.ndarray:
-    random, groups = np.random.default_rng(0), counts.shape[0]
+    random = np.random.default_rng(0)
+    groups = counts.shape[0]
     totals = []
     for size in _in_blocks(RESAMPLES, groups):
         drawn = random.integers(groups, size=(size, groups)) + groups * np.arange(size)[:, None]
@@ -38,41 +42,60 @@ def _variance(resamples: np.ndarray, groups: int) -> float:
     return float(resamples.var()) * groups / max(groups - 1, 1)
 
 
-def estimates(counts: Counts, values: Callable[[np.ndarray], Values]) -> dict[str, Estimate]:
-    """Wilson intervals, for the number of independent trials that would give the bootstrap's variance.
-
-    Percentile intervals are too narrow for a few dozen groups, and have no width when all groups agree.
-    """
-    groups, resamples = counts.shape[0], values(_resampled(counts))
+def estimates(
+    counts: Counts, values: Callable[[np.ndarray], Values], bounds: Mapping[str, Bounds] | None = None
+) -> dict[str, Estimate]:
+    """Gives each metric with an interval from the bootstrap's variance. A metric without `bounds` is a share."""
+    groups = counts.shape[0]
+    resamples = values(_resampled(counts))
     result = {}
     for name, total in values(counts.sum(0)).items():
-        value, variance = float(total), _variance(resamples[name], groups)
-        trials = value * (1 - value) / variance if variance > 1e-18 and 0 < value < 1 else groups
-        spread = quantile(groups) ** 2 / trials
-        middle = (value + spread / 2) / (1 + spread)
-        half = (spread * value * (1 - value) + spread**2 / 4) ** 0.5 / (1 + spread)
-        result[name] = {
-            "value": value,
-            "low": min(value, max(0.0, middle - half)),
-            "high": max(value, min(1.0, middle + half)),
-        }
+        value = float(total)
+        variance = _variance(resamples[name], groups)
+        lowest, highest = (bounds or {}).get(name, SHARE)
+        if (lowest, highest) == SHARE and not 0 <= round(value, 9) <= 1:
+            raise UserError(f"The metric '{name}' is {value:g}, outside 0 to 1. Give its class `bounds`.")
+        if (lowest, highest) == SHARE:
+            middle, half = _wilson(value, variance, groups)
+        else:
+            middle = value
+            half = quantile(groups) * variance**0.5
+        low = min(value, max(float(lowest), middle - half))
+        high = max(value, min(float(highest), middle + half))
+        result[name] = Estimate(value=value, low=low, high=high)
     return result
 
 
-def paired(first: Counts, second: Counts, metric: Callable[[np.ndarray], np.ndarray]) -> tuple[Estimate, float]:
-    """How far `second` is above `first`, and the two-sided p-value from swapping the systems within groups."""
-    groups, first_total, second_total = first.shape[0], first.sum(0), second.sum(0)
+def _wilson(share: float, variance: float, groups: int) -> tuple[float, float]:
+    """Gives the middle and half width of Wilson's interval, for as many independent trials as have this variance.
+
+    Percentile intervals are too narrow for a few dozen groups, and have no width when all groups agree.
+    """
+    trials = share * (1 - share) / variance if variance > 1e-18 and 0 < share < 1 else groups
+    spread = quantile(groups) ** 2 / trials
+    return (share + spread / 2) / (1 + spread), (spread * share * (1 - share) + spread**2 / 4) ** 0.5 / (1 + spread)
+
+
+def paired(
+    first: Counts, second: Counts, metric: Callable[[np.ndarray], np.ndarray], bounds: Bounds = SHARE
+) -> tuple[Estimate, float]:
+    """Gives how far `second` is above `first`, and the two-sided p-value from swapping the systems within groups."""
+    groups = first.shape[0]
+    first_total = first.sum(0)
+    second_total = second.sum(0)
     difference = float(metric(second_total) - metric(first_total))
     both = [_resampled(counts) for counts in (first, second)]  # The draws are seeded, so both get the same.
     half = quantile(groups) * _variance(metric(both[1]) - metric(both[0]), groups) ** 0.5
 
-    random, as_large = np.random.default_rng(1), 0
+    random = np.random.default_rng(1)
+    as_large = 0
     gaps = second - first
     for size in _in_blocks(PERMUTATIONS, groups):
         moved = random.integers(2, size=(size, groups)).astype(float) @ gaps
         swapped = metric(second_total - moved) - metric(first_total + moved)
         as_large += int((np.abs(swapped) >= abs(difference) - 1e-12).sum())
-    estimate = {"value": difference, "low": max(-1.0, difference - half), "high": min(1.0, difference + half)}
+    widest = float(bounds[1] - bounds[0])
+    estimate = Estimate(value=difference, low=max(-widest, difference - half), high=min(widest, difference + half))
     return estimate, (as_large + 1) / (PERMUTATIONS + 1)
 
 

@@ -13,14 +13,16 @@ from scipy.sparse import csr_array
 
 from benchmarks.layers import Layer, flattened, validated
 from benchmarks.runs.folder import STUDY_INDEX, Results
-from benchmarks.scoring.metrics import SCORERS, Measure, direction
-from benchmarks.scoring.statistics import Estimate, estimates
+from benchmarks.scoring.measure import Measure
+from benchmarks.scoring.metrics import NAMES
+from benchmarks.scoring.statistics import estimates
 from benchmarks.scoring.tally import Key, Tally, key_of, tally
-from benchmarks.settings import OPERATIONAL_KEYS
 from datamodules.errors import UserError, first_line
+from datamodules.samples import Estimate, Result
+from datamodules.section import Use
 from datamodules.settings import TaskSettings
 
-QUESTION_KEYS = {"candidates", "negatives", "split", "seed_items", "test_on"}
+QUESTION_KEYS = TaskSettings.keys_for(Use.QUESTION)
 
 
 class Labelled(NamedTuple):
@@ -35,7 +37,7 @@ class Entry:
 
     label: str
     runs: list[Results] = field(default_factory=list)
-    results: list[dict[str, Any]] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
     tallies: list[Tally] = field(default_factory=list)
 
     @property
@@ -61,17 +63,17 @@ class Entry:
     @cached_property
     def metrics(self) -> dict[str, Estimate]:
         stored = self.results[0]["metrics"] if len(self.results) == 1 else {}
-        extras = {name: estimate for name, estimate in stored.items() if name not in SCORERS}
-        return estimates(self.counts, self.measure.values) | extras
+        extras = {name: estimate for name, estimate in stored.items() if name not in {*NAMES, *self.measure.names}}
+        return estimates(self.counts, self.measure.values, self.measure.bounds) | extras
 
     @property
     def headline(self) -> Estimate:
-        return self.metrics[self.measure.names[0]]
+        return self.metrics[self.measure.headline]
 
     @property
     def merit(self) -> float:
         """The headline, with the sign that makes more of it better."""
-        return direction(self.measure.names[0]) * self.headline["value"]
+        return self.measure.sign * self.headline["value"]
 
     def cost(self, name: str) -> float:
         return float(np.mean([result["cost"][name] for result in self.results]))
@@ -100,17 +102,20 @@ def _read_study(folder: Path) -> list[Labelled]:
         raise UserError(f"{folder / STUDY_INDEX} is damaged ({first_line(error)}). Run the study again.") from error
 
 
+def series_names(runs: Sequence[Results], varying: str | None = None) -> list[str]:
+    """Names each run by its method and what tells it from the others, apart from the setting `varying`."""
+    described = [(_kind(run), _questions(run), _traits(run)) for run in runs]
+    names = []
+    for kind, questions, traits in described:
+        rivals = [others for their_kind, theirs, others in described if their_kind == kind and questions & theirs]
+        shown = [key for key, value in traits.items() if any(rival.get(key, value) != value for rival in rivals)]
+        names.append(" ".join([kind, *(f"{key}={traits[key]}" for key in shown if key != varying)][:4]))
+    return names
+
+
 def _labelled(runs: list[Results], taken: set[str]) -> list[Labelled]:
-    """A run is named by its method, and then by what tells it from others of that name on its tasks."""
-    kinds = [_kind(run) for run in runs]
-    labels = []
-    for run, kind in zip(runs, kinds, strict=True):
-        rivals = [other for other, its in zip(runs, kinds, strict=True) if its == kind and _meet(run, other)]
-        own, *theirs = (_traits(other) for other in (run, *rivals))
-        shown = [
-            f"{key}={value}" for key, value in own.items() if any(other.get(key, value) != value for other in theirs)
-        ]
-        labels.append(" ".join([kind, *dict.fromkeys(shown)][:4]))
+    """Runs that would get one name also get their folder's."""
+    labels = series_names(runs)
     uses = Counter((label, task) for label, run in zip(labels, runs, strict=True) for task in _questions(run))
     result = []
     for label, run in zip(labels, runs, strict=True):
@@ -121,12 +126,14 @@ def _labelled(runs: list[Results], taken: set[str]) -> list[Labelled]:
     return result
 
 
-def _meet(run: Results, other: Results) -> bool:
-    return bool(_questions(run) & _questions(other))
+def question_settings(run: Results, task: str) -> dict[str, Any]:
+    """Gives the settings that decide which kind of question the run's task asks."""
+    settings = run.settings.tasks[task]
+    return settings.values_for(Use.QUESTION, run.settings.conditions([settings]))
 
 
 def _questions(run: Results) -> set[tuple[str, str]]:
-    return {(task, run.settings.tasks[task].model_dump_json(include=QUESTION_KEYS)) for task in run.settings.task}
+    return {(task, json.dumps(question_settings(run, task))) for task in run.settings.task}
 
 
 def _kind(run: Results) -> str:
@@ -137,15 +144,15 @@ def _kind(run: Results) -> str:
 
 
 def _traits(run: Results) -> dict[str, Any]:
-    identity = run.settings.model_dump(mode="json", exclude=OPERATIONAL_KEYS)
-    own = identity.pop("tasks")[run.settings.task[0]]
+    identity = run.settings.identity()
+    task = identity.pop("tasks")[run.settings.task[0]]
     traits = {
         key: "+".join(value) if key in ("stages", "fusion.modalities") else value
-        for key, value in flattened(identity | own).items()
+        for key, value in flattened(identity | task).items()
         if key in ("stages", "fusion.modalities") or not isinstance(value, list)
     }
     short = {
-        key: Path(value).name if key in ("model", "adapter", "data") and value else value
+        key: Path(value).name if key in ("model", "adapter", "data", "predictions") and value else value
         for key, value in traits.items()
     }
     return {
@@ -155,15 +162,13 @@ def _traits(run: Results) -> dict[str, Any]:
 
 def _table_names(runs: Sequence[Labelled]) -> dict[tuple[Path, str], str]:
     """By run and task. A task whose runs ask different kinds of question gets a table for each kind."""
-    kinds = {
-        (run.folder, task): run.settings.tasks[task].model_dump(include=QUESTION_KEYS)
-        for _, run, _ in runs
-        for task in run.settings.task
-    }
+    kinds = {(run.folder, task): question_settings(run, task) for _, run, _ in runs for task in run.settings.task}
     names = {}
-    for (folder, task), own in kinds.items():
+    for (folder, task), asked in kinds.items():
         rivals = [theirs for (_, other), theirs in kinds.items() if other == task]
-        differing = [f"{key}={value}" for key, value in own.items() if any(theirs[key] != value for theirs in rivals)]
+        differing = [
+            f"{key}={value}" for key, value in asked.items() if any(theirs.get(key) != value for theirs in rivals)
+        ]
         names[folder, task] = " ".join([task, *differing])
     return names
 
@@ -194,7 +199,7 @@ def read_entries(runs: Sequence[Labelled], changes: Callable[[Results, str], Lay
             table_name = names[run.folder, result["task"]]
             scores = json.dumps([table_name, result["system"], result["metrics"]])
             # Runs mostly repeat one another's floors. A run of floors alone is paired by them.
-            if not result["floor"] or scores not in scored_floors or run["results"][0]["floor"]:
+            if not result["floor"] or scores not in scored_floors or not run.method_results:
                 results[key_of(result)] = (table_name, result)
                 scored_floors.add(scores)
         tallies = tallied(run, changes, set(results))

@@ -8,17 +8,18 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from benchmarks.scoring.extras import ExtraMetric, Row
-from benchmarks.scoring.metrics import Measure, Sample, confusion
+from benchmarks.scoring.measure import Measure
 from benchmarks.scoring.statistics import estimates
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
+from datamodules.samples import Result, Sample
 from datamodules.settings import TaskSettings
 
 Key = tuple[str, str, str | None]
 """A task, a system and a decoding."""
-SUMMED = ("prompt_tokens", "output_tokens", "prompt_cut", "hit_limit")
+SUMMED = ("prompt_tokens", "output_tokens", "prompt_cut", "hit_limit", "blocked")
 
 
-def key_of(record: Mapping[str, Any]) -> Key:
+def key_of(record: Sample | Result) -> Key:
     return record["task"], record["system"], record["decoding"]
 
 
@@ -41,10 +42,10 @@ class Tally:
 
     def add(self, sample: Sample) -> None:
         self.n += 1
-        self.sums.update({name: sample.get(name, 0) for name in SUMMED})
-        seed = draw(repr([sample["group"], sample["target"]]), 0)
+        self.sums.update({name: count for name, count in sample.items() if name in SUMMED and isinstance(count, int)})
+        seed = stable_hash(repr([sample["group"], sample["target"]]), 0)
         self._targets += seed
-        self._inputs.update({name: draw(repr(value), seed) for name, value in sample["inputs"].items() if value})
+        self._inputs.update({name: stable_hash(repr(value), seed) for name, value in sample["inputs"].items() if value})
         if self._open and self._open[0]["group"] != sample["group"]:
             self._close_group()
         self._open.append(sample)
@@ -78,18 +79,20 @@ class Tally:
 
     def scores(self) -> dict[str, Any]:
         counts = self.counts
-        metrics = estimates(counts, self.measure.values)
+        metrics = estimates(counts, self.measure.values, self.measure.bounds)
         for name in self.settings.extra_metrics:
             metrics |= ExtraMetric(name, self.settings.format.labels).estimates(self._rows)
         details = self.measure.details(counts.sum(0))
         if self._answers and details:
-            details["confusion"] = confusion(self.settings.format.labels, self._answers)
+            labels = self.settings.format.labels
+            details["confusion"] = [[self._answers[true, given] for given in (*labels, None)] for true in labels]
         return {
             "n": self.n,
             "groups": counts.shape[0],
             "metrics": metrics,
             "prompts_cut": self.sums["prompt_cut"],
             "outputs_at_limit": self.sums["hit_limit"],
+            "blocked": self.sums["blocked"],
             **details,
         }
 

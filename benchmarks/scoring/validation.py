@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from benchmarks.scoring.metrics import Measure, Sample
+from benchmarks.scoring.measure import Measure
+from datamodules.samples import Sample
 
 
 class TaskMetric(Metric):
@@ -21,7 +22,7 @@ class TaskMetric(Metric):
 
     def update(self, samples: Sequence[Sample]) -> None:
         self.totals += self.totals.new_tensor(
-            sum(self.measure.counts(list(own)) for _, own in groupby(samples, itemgetter("group")))
+            sum(self.measure.counts(list(group)) for _, group in groupby(samples, itemgetter("group")))
         )
 
     def compute(self) -> dict[str, Tensor]:

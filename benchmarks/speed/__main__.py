@@ -5,6 +5,7 @@ from typing import Any
 
 from benchmarks import speed
 from benchmarks.cli import ARGUMENTS, reported
+from benchmarks.libraries import as_program
 from benchmarks.speed.markdown import print_table
 from datamodules.errors import UserError
 
@@ -62,11 +63,11 @@ def main(work: str, **options: Any) -> None:
         print_table(scale.HEADER, scale.scale_rows(**options))
     elif work == "photos":
         from benchmarks.config import Request, resolve
-        from benchmarks.libraries import quiet_libraries
+        from benchmarks.libraries import library_call
         from benchmarks.speed import photos
 
         count = options.pop("rows")
-        with quiet_libraries():
+        with library_call():
             print_table(photos.HEADER, photos.photo_race(resolve(Request.of(**{"task": "rerank", **options})), count))
     else:
         against_peer(work, **options)
@@ -87,4 +88,5 @@ if __name__ == "__main__":
         command = works.add_parser(name, help=summary, argument_default=SUPPRESS)
         for flag in flags:
             command.add_argument(flag, **(ARGUMENTS | OWN_FLAGS)[flag])
+    as_program()
     raise SystemExit(reported(main, vars(parser.parse_args())))

@@ -18,7 +18,9 @@ from lit_modules.hardware import device_of
 from lit_modules.llm.linear import LowRank
 
 HEADER = ["phase", "passes", "seconds", "linear layers", "attention", "the rest"]
-READING, WRITING, BACKWARD = "reading prompts", "writing", "backward"
+READING = "reading prompts"
+WRITING = "writing"
+BACKWARD = "backward"
 
 
 class _WatchedRun(Run):
@@ -30,7 +32,8 @@ class _WatchedRun(Run):
         self.patches = contextlib.ExitStack()
 
     def _timed(self, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        start, result = clock(self.device), function(*arguments)
+        start = clock(self.device)
+        result = function(*arguments)
         if self.phase:
             self.times[self.phase, part].append(clock(self.device) - start)
         return result
@@ -44,9 +47,11 @@ class _WatchedRun(Run):
         self.phase = phase if self.system and self.system.training == self.settings.trains else None
         return self._timed("pass", function, *arguments)
 
-    def _prepare(self, system: Any) -> None:
-        super()._prepare(system)
-        logits, backward = system.runner.logits, system.manual_backward
+    def load_method(self) -> None:
+        super().load_method()
+        system: Any = self.system
+        logits = system.runner.logits
+        backward = system.manual_backward
         system.runner.logits = lambda layout, wanted: self._pass(
             WRITING if isinstance(layout, RowLayout) else READING, logits, layout, wanted
         )
@@ -62,11 +67,12 @@ def breakdown(settings: RunSettings) -> list[list[str]]:
     """Rows under HEADER, in shares of the job. Going backward, attention and the output layer are part of the rest."""
     with TemporaryDirectory() as folder, contextlib.chdir(folder), (run := _WatchedRun(settings)).patches:
         total = job_seconds(run.carry_out())
-    rows, outside = [], total
+    rows = []
+    outside = total
     for phase in (READING, WRITING, BACKWARD):
         if passes := run.times[phase, "pass"]:
             linear, attention = (sum(run.times[phase, part]) for part in ("linear", "attention"))
-            shares = (f"{own / total:.0%}" for own in (linear, attention, sum(passes) - linear - attention))
+            shares = (f"{seconds / total:.0%}" for seconds in (linear, attention, sum(passes) - linear - attention))
             rows.append([phase, str(len(passes)), f"{sum(passes):.1f}", *shares])
             outside -= sum(passes)
     return [*rows, ["outside the model", "", f"{outside:.1f}", "", "", f"{outside / total:.0%}"]]

@@ -14,7 +14,8 @@ def clock(device: torch.device) -> float:
 
 def ceiling(device: torch.device, dtype: torch.dtype) -> float:
     """In operations per second: the best of many tries on large matrices."""
-    side, best = 8192 if device.type == "cuda" else 1024, 0.0
+    side = 8192 if device.type == "cuda" else 1024
+    best = 0.0
     rows, weight = torch.randn(2, side, side, device=device, dtype=dtype)
     for _ in range(200):
         start = clock(device)
@@ -27,7 +28,8 @@ class Operations:
     """Counts the frozen weights' matrix products that a model really does. Attention and LoRA's own do not count."""
 
     def __init__(self, model: Any) -> None:
-        self.total, self._head = 0, model.get_output_embeddings().weight.numel()
+        self.total = 0
+        self._head = model.get_output_embeddings().weight.numel()
         layers = (layer for layer in model.get_decoder().modules() if not isinstance(layer, torch.nn.Embedding))
         self._body = sum(weight.numel() for layer in layers for weight in layer.parameters(False) if weight.ndim == 2)
         model.register_forward_hook(self._count, with_kwargs=True)

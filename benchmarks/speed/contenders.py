@@ -18,6 +18,7 @@ from benchmarks.settings import RunSettings
 from benchmarks.speed.ceiling import Operations
 from lit_modules.adapters.card import read_card
 from lit_modules.hardware import device_of
+from lit_modules.settings import LanguageModelSettings
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,15 @@ class Job:
     prompts: list[str]
     answers: list[str]
     options: tuple[str, ...]
-    lead: str
+    answer_prefix: str
     end: str
     limit: int
     ceiling: float
+
+    @property
+    def training(self) -> LanguageModelSettings:
+        assert isinstance(self.settings, LanguageModelSettings)
+        return self.settings
 
 
 @dataclass
@@ -47,23 +53,26 @@ class Outcome:
 
 
 def job_seconds(run: Results) -> float:
-    return run["results"][0]["cost"]["fit_seconds" if run.settings.trains else "predict_seconds"]
+    return run.method_results[0]["cost"]["fit_seconds" if run.settings.trains else "predict_seconds"]
 
 
 def _outcome(run: Results, scratch: Path) -> Outcome:
-    result, outputs = run["results"][0], dict[str, list[str]]()
-    seconds, peak = job_seconds(run), result["cost"]["peak_memory_mb"]
+    result = run.method_results[0]
+    outputs = dict[str, list[str]]()
+    seconds = job_seconds(run)
+    peak = result["cost"]["peak_memory_mb"]
     if run.settings.trains:
-        losses = [step["train/loss"] for step in read_card(scratch / result["checkpoint"]).history]
+        losses = [step["train/loss"] for step in read_card(scratch / str(result["checkpoint"])).history]
         return Outcome(seconds, peak, loss=mean(losses))
     for sample in run.samples():
-        outputs.setdefault(sample["decoding"], []).append(sample["output"])
+        outputs.setdefault(sample["decoding"] or "", []).append(sample["output"] or "")
     return Outcome(seconds, peak, outputs)
 
 
 class _CountedRun(Run):
-    def _prepare(self, system: Any) -> None:
-        super()._prepare(system)
+    def load_method(self) -> None:
+        super().load_method()
+        system: Any = self.system
         self.operations = Operations(system.backbone.model)
 
 
@@ -102,7 +111,7 @@ def _instances(kind: str, arguments: list[tuple]) -> list[Any]:
 
 def lm_eval_likelihood(job: Job, scratch: Path, batch_size: int, attention: str) -> Outcome:
     model = _harness(job, batch_size, attention)
-    pairs = [(prompt, job.lead + option + job.end) for prompt in job.prompts for option in job.options]
+    pairs = [(prompt, job.answer_prefix + option + job.end) for prompt in job.prompts for option in job.options]
     with Meter() as meter:
         scores = [score for score, _ in model.loglikelihood(_instances("loglikelihood", pairs), disable_tqdm=True)]
         best = torch.tensor(scores).view(len(job.prompts), -1).argmax(-1).tolist()
@@ -128,13 +137,14 @@ def trl(job: Job, scratch: Path, rows_at_once: int = 0, attention: str = "sdpa",
     bitsandbytes()
     from trl import SFTConfig, SFTTrainer
 
-    settings, lora = job.settings, job.settings.lora
+    settings = job.training
+    lora = job.training.lora
     datasets.disable_progress_bars()
     model = AutoModelForCausalLM.from_pretrained(
         job.model, dtype=settings.dtype, attn_implementation=attention, use_kernels=False
     )
     at_once = rows_at_once or settings.batch_size
-    rows = {"prompt": job.prompts, "completion": [job.lead + answer + job.end for answer in job.answers]}
+    rows = {"prompt": job.prompts, "completion": [job.answer_prefix + answer + job.end for answer in job.answers]}
     config = SFTConfig(
         str(scratch),
         num_train_epochs=settings.epochs,

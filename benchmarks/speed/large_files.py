@@ -26,9 +26,13 @@ def _texts(length: int) -> Iterator[str]:
 
 
 def esci(folder: Path, share: float) -> None:
-    random, pairs, products = np.random.default_rng(0), int(2_621_288 * share), int(1_814_924 * share)
-    ids, queries = np.char.add("B", np.arange(products).astype(str)), np.arange(pairs) // 20
-    locales, judged = random.choice(["us", "es", "jp"], products, p=[0.69, 0.14, 0.17]), np.arange(pairs) % products
+    random = np.random.default_rng(0)
+    pairs = int(2_621_288 * share)
+    products = int(1_814_924 * share)
+    ids = np.char.add("B", np.arange(products).astype(str))
+    queries = np.arange(pairs) // 20
+    locales = random.choice(["us", "es", "jp"], products, p=[0.69, 0.14, 0.17])
+    judged = np.arange(pairs) % products
     examples = {
         "example_id": np.arange(pairs),
         "query": np.char.add("query number ", queries.astype(str)),
@@ -45,7 +49,7 @@ def esci(folder: Path, share: float) -> None:
     schema = pa.schema([(name, pa.string()) for name in ("product_id", "product_locale", *texts)])
     with pq.ParquetWriter(folder / PRODUCTS.name, schema) as file:
         for rows in np.array_split(np.arange(products), 8):
-            columns = [[next(own) for _ in rows] for own in texts.values()]
+            columns = [[next(stream) for _ in rows] for stream in texts.values()]
             file.write_table(pa.table([ids[rows].tolist(), locales[rows].tolist(), *columns], schema=schema))
 
 
@@ -61,7 +65,9 @@ def amasum(folder: Path, share: float) -> None:
 
 def amazon(folder: Path, share: float) -> None:
     """Clothing: 1.5 million lines of metadata, of which 23,033 items are bought, by 39,387 users."""
-    random, texts, lines = np.random.default_rng(0), _texts(800), int(1_503_384 * share)
+    random = np.random.default_rng(0)
+    texts = _texts(800)
+    lines = int(1_503_384 * share)
     with gzip.open(folder / "meta_Large.json.gz", "wt", compresslevel=1) as file:
         for number in range(lines):
             file.write(f"{{'asin': 'B{number}', 'title': '{(text := next(texts))[:70]}', 'description': '{text}'}}\n")
@@ -77,7 +83,9 @@ def amazon(folder: Path, share: float) -> None:
 
 
 def spotify(folder: Path, share: float) -> None:
-    random, items, bundles = np.random.default_rng(0), int(254_155 * share), int(20_000 * share)
+    random = np.random.default_rng(0)
+    items = int(254_155 * share)
+    bundles = int(20_000 * share)
 
     def write(name: str, owners: range, size: int) -> None:
         with (folder / name).open("w") as file:

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.console import note
-from benchmarks.libraries import quiet_libraries
+from benchmarks.libraries import as_program, library_call
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
 from benchmarks.speed import contenders
@@ -27,7 +27,8 @@ from lit_modules.llm.module import LanguageModel
 
 HEADER = ["tool", "setting", "seconds", "times ours", "start to finish", "peak MB", "agreement", "of ceiling"]
 OURS = "aislebench"
-LM_EVAL, TRL = "lm_eval.models.huggingface", "trl.trainer.sft_trainer"
+LM_EVAL = "lm_eval.models.huggingface"
+TRL = "trl.trainer.sft_trainer"
 Result = TypeVar("Result")
 
 
@@ -44,19 +45,19 @@ class Entry(NamedTuple):
 
 def _job(settings: RunSettings, folder: Path) -> Job:
     run = Run(settings, folder / "unused")
-    system, (task, *others) = run.system, run.data.tasks.values()
-    if others or not isinstance(system, LanguageModel) or not run.base or settings.load_in_8bit:
+    system = run.system
+    task, *others = run.data.tasks.values()
+    if others or not isinstance(system, LanguageModel) or not run.base or system.settings.load_in_8bit:
         raise UserError("The speed benchmark takes one task and an unquantised causal model.")
-    system.prepare(run.base)
-    if settings.adapter:
-        system.restore(Path(settings.adapter))
+    run.load_method()
     system.export(folder / "model")
 
     examples = list(task.train if settings.trains else task.test)
     prompts, limits = system.encode(task, examples)
     # lm-eval batches only requests of one limit, so every row gets the largest, ours too.
     tasks = settings.tasks | {task.name: task.settings.model_copy(update={"max_new_tokens": max(limits), "floors": []})}
-    tokenizer, encoder = system.encoder.tokenizer, system.encoder
+    tokenizer = system.tokenizer.stock
+    encoder = system.tokenizer
     answers = [
         tokenizer.decode(tokens[: max(limits)]).strip() for tokens in encoder.answers(list(map(task.answer, examples)))
     ]
@@ -66,7 +67,7 @@ def _job(settings: RunSettings, folder: Path) -> Job:
         [prompt.text for prompt in prompts],
         answers,
         task.format.options(examples[0].fields),
-        encoder.lead,
+        encoder.answer_prefix,
         tokenizer.decode([encoder.end]),
         max(limits),
         ceiling(system.backbone.model.device, system.backbone.model.dtype),
@@ -81,7 +82,7 @@ def _field(job: Job, batch_sizes: Sequence[int]) -> Iterator[Entry]:
         for attention, loss in product(("sdpa", "eager"), ("chunked_nll", "nll")):
             lean = partial(contenders.trl, gradient_checkpointing=False, attention=attention, loss_type=loss)
             ways = {
-                f"{n} at once": partial(lean, rows_at_once=n) for n in (1, 2, 4, 8) if job.settings.batch_size % n == 0
+                f"{n} at once": partial(lean, rows_at_once=n) for n in (1, 2, 4, 8) if job.training.batch_size % n == 0
             }
             for name, way in (ways | {"packing": partial(lean, rows_at_once=1, packing=True)}).items():
                 yield Entry("TRL tuned", f"{attention}, {loss}, {name}", way, TRL)
@@ -103,7 +104,8 @@ def _apart(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def _quietly(function: Callable[..., Result], *arguments: Any) -> Result:
-    with quiet_libraries():
+    as_program()
+    with library_call():
         return function(*arguments)
 
 
@@ -115,7 +117,8 @@ def _import_seconds(modules: str) -> float:
 
 
 def _attempt(entry: Entry, job: Job, folder: str) -> Outcome:
-    scratch, start = Path(mkdtemp(dir=folder)), time.perf_counter()
+    scratch = Path(mkdtemp(dir=folder))
+    start = time.perf_counter()
     outcome = _apart(entry.contender, job, scratch) if entry.imports else entry.contender(job, scratch)
     outcome.whole_seconds = time.perf_counter() - start + (_import_seconds(entry.imports) if entry.imports else 0)
     note(f"{entry}: {outcome.seconds:.1f} s")
@@ -153,7 +156,7 @@ def _agreement(theirs: Outcome, ours: Outcome) -> str:
 
 
 def _row(entry: Entry, outcomes: list[Outcome], ours: list[Outcome]) -> list[str]:
-    seconds, our_seconds = (median(outcome.seconds for outcome in own) for own in (outcomes, ours))
+    seconds, our_seconds = (median(outcome.seconds for outcome in repeats) for repeats in (outcomes, ours))
     shares = [outcome.ceiling_share for outcome in outcomes if outcome.ceiling_share]
     return [
         entry.tool,

@@ -24,7 +24,9 @@ TEST = "run benchmark --profile smoke --task esci --method zero-shot --limit"
 def timed(command: list[str], cache: str, until: str | None = None) -> list[str]:
     """To the command's end, or until a file appears that matches `until`."""
     with TemporaryDirectory() as folder:
-        start, peak, variables = time.perf_counter(), 0, os.environ | {"AISLEBENCH_CACHE": cache}
+        start = time.perf_counter()
+        peak = 0
+        variables = os.environ | {"AISLEBENCH_CACHE": cache}
         process = psutil.Popen(
             [sys.executable, *command], cwd=folder, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
         )
@@ -52,16 +54,14 @@ def scale_rows(folder: Path, share: float) -> Iterator[list[str]]:
         return ["-m", "benchmarks", *words.split(), "--data", str((folder / data).resolve())]
 
     with TemporaryDirectory() as cache:
-        run, smoke = (
-            partial(timed, cache=cache),
-            ["-m", "benchmarks", "run", "benchmark", "--task", "esci", "--profile", "smoke"],
-        )
+        run = partial(timed, cache=cache)
+        smoke = ["-m", "benchmarks", "run", "benchmark", "--task", "esci", "--profile", "smoke"]
         run(smoke)  # Builds the demo shop and the tiny model.
         rounds = [(run(["-c", "import lightning, transformers, peft"]), run(smoke)) for _ in range(3)]
-        for name, own in zip(
+        for name, timings in zip(
             ("import lightning, transformers and peft", "a smoke run"), zip(*rounds, strict=True), strict=True
         ):
-            yield [f"{name}, the median of three", *sorted(own, key=lambda row: float(row[0]))[1]]
+            yield [f"{name}, the median of three", *sorted(timings, key=lambda row: float(row[0]))[1]]
         for task, data in (
             ("esci", "esci"),
             ("descriptions", "esci"),

@@ -13,15 +13,20 @@ from benchmarks.speed.ceiling import Operations, ceiling, clock
 from lit_modules.engine.generate import generate
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.score import answer_losses
+from lit_modules.engine.sequence import Sequence
 from lit_modules.engine.sizes import Sizes, activation_bytes, sizes_for
 from lit_modules.engine.tree import Tokens
-from lit_modules.engine.writer import Writer
 from lit_modules.llm.linear import fuse_adapter
 from lit_modules.quantization import prepare_for_peft
 
 HEADER = ["work", "ours, s", "plain, s", "times ours", "of ceiling", "agreement"]
 LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000}
-INSTRUCTION, QUERY, PRODUCT, PRODUCTS_PER_QUERY, ANSWER, STEP = 72, 8, 48, 8, 32, 8
+INSTRUCTION = 72
+QUERY = 8
+PRODUCT = 48
+PRODUCTS_PER_QUERY = 8
+ANSWER = 32
+STEP = 8
 """In tokens and rows, about as in ESCI."""
 
 
@@ -46,29 +51,31 @@ class Race:
         self.runner = Runner(self.model, default_sizes(config, device, dtype))
         self.operations = Operations(self.model)
         tokens = partial(Random(0).choices, range(3, config.vocab_size))
-        instruction, queries = tokens(k=INSTRUCTION), [tokens(k=QUERY) for _ in range(rows)]
+        instruction = tokens(k=INSTRUCTION)
+        queries = [tokens(k=QUERY) for _ in range(rows)]
         self.prompts = [instruction + queries[row // PRODUCTS_PER_QUERY] + tokens(k=PRODUCT) for row in range(rows)]
         self.answers = [tokens(k=2) for _ in range(rows)]
 
     def our_writing(self, limit: int) -> list[Tokens]:
-        writers = [Writer(prompt, limit, lambda tokens: False) for prompt in self.prompts]
-        list(generate(self.runner, writers, []))
-        return [writer.tokens for writer in writers]
+        sequences = [Sequence(prompt, limit, lambda tokens: False) for prompt in self.prompts]
+        list(generate(self.runner, sequences, []))
+        return [sequence.tokens for sequence in sequences]
 
     def plain_writing(self, limit: int) -> list[Tokens]:
         self.runner.use_attention(ours=False)
         self.model.generation_config = GenerationConfig(max_new_tokens=limit, pad_token_id=0)
         batches = self.runner.tensor(self.prompts).split(self.batch_size)
         written = (
-            self.model.generate(input_ids=own, attention_mask=torch.ones_like(own))[:, -limit:] for own in batches
+            self.model.generate(input_ids=batch, attention_mask=torch.ones_like(batch))[:, -limit:] for batch in batches
         )
-        return [row for own in written for row in own.tolist()]
+        return [row for batch in written for row in batch.tolist()]
 
     def training(self, ours: bool) -> list[float]:
         """Each step's loss, with its gradients. The optimiser is left out, being the same for both."""
         losses = []
         for start in range(0, len(self.prompts), STEP):
-            prompts, answers = self.prompts[start : start + STEP], self.answers[start : start + STEP]
+            prompts = self.prompts[start : start + STEP]
+            answers = self.answers[start : start + STEP]
             total = torch.zeros((), device=self.device)
             for loss in self._our_losses(prompts, answers) if ours else [self._plain_loss(prompts, answers)]:
                 loss.backward()
@@ -88,7 +95,9 @@ class Race:
 
     def _timed(self, work: Callable[[], list], repeats: int) -> tuple[float, float, list]:
         """The median seconds after a run to warm up, the operations of one run, and its outputs."""
-        before, outputs, seconds = self.operations.total, work(), []
+        before = self.operations.total
+        outputs = work()
+        seconds = []
         operations = self.operations.total - before
         for _ in range(repeats):
             start = clock(self.device)

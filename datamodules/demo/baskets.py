@@ -34,7 +34,8 @@ def _products(folder: Path) -> list[Product]:
 
 def _basket(products: list[Product], size: int, random: Random) -> list[int]:
     """Items of one theme, mostly in one colour."""
-    theme, color = random.choice(THEMES), random.choice(COLORS)
+    theme = random.choice(THEMES)
+    color = random.choice(COLORS)
     fitting = [
         n for n, item in enumerate(products) if item.kind in theme and (item.color == color or random.random() < 0.03)
     ]
@@ -46,7 +47,8 @@ def _write_lines(path: Path, rows: Iterable[tuple[int, list[int]]]) -> None:
 
 
 def write_bundles(folder: Path) -> None:
-    products, random = _products(folder), Random(4)
+    products = _products(folder)
+    random = Random(4)
     bundles = list(enumerate(_basket(products, random.randint(2, 4), random) for _ in range(320)))
     users = list(enumerate(_basket(products, 5, random) for _ in range(200)))
     info = {n: {"id": item.id, "title": item.title, "pic": f"images/{item.id}.png"} for n, item in enumerate(products)}
@@ -54,13 +56,14 @@ def write_bundles(folder: Path) -> None:
     (folder / "count.json").write_text(json.dumps({"#U": len(users), "#I": len(products), "#B": len(bundles)}))
     _write_lines(folder / "ui_full.txt", users)
     _write_lines(folder / "bi_train.txt", bundles[:224])
-    for name, own in (("valid", bundles[224:256]), ("test", bundles[256:])):
-        _write_lines(folder / f"bi_{name}_input.txt", ((n, items[: len(items) // 2]) for n, items in own))
-        _write_lines(folder / f"bi_{name}_gt.txt", ((n, items[len(items) // 2 :]) for n, items in own))
+    for name, held_out in (("valid", bundles[224:256]), ("test", bundles[256:])):
+        _write_lines(folder / f"bi_{name}_input.txt", ((n, items[: len(items) // 2]) for n, items in held_out))
+        _write_lines(folder / f"bi_{name}_gt.txt", ((n, items[len(items) // 2 :]) for n, items in held_out))
 
 
 def write_histories(folder: Path) -> None:
-    products, random = _products(folder), Random(5)
+    products = _products(folder)
+    random = Random(5)
     with gzip.open(folder / "meta_Demo.json.gz", "wt") as file:
         for item in products:
             print({"asin": item.id, "title": item.title, "imUrl": f"images/{item.id}.png"}, file=file)

@@ -12,7 +12,9 @@ from datamodules.hashing import digest_files
 
 def derived_file(files: Sequence[Path], settings: Any, write: Callable[[Path], object]) -> Path:
     """Written again when a file, the settings or the readers' code change."""
-    states = [(own.st_dev, own.st_ino, own.st_size, own.st_ctime_ns, own.st_mtime_ns) for own in map(Path.stat, files)]
+    states = [
+        (stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns) for stat in map(Path.stat, files)
+    ]
     return cached("derived", [states, settings, digest_files(Path(__file__).parents[1].rglob("*.py"))], write)
 
 

@@ -30,7 +30,8 @@ def fetch(dataset: str, files: Sequence[Remote]) -> Path:
     mirror = os.environ.get("AISLEBENCH_MIRROR", "").rstrip("/")
     with FileLock(f"{folder}.lock"):
         for file in files:
-            path, record = folder / file.name, cache_folder("checksums", dataset) / file.name
+            path = folder / file.name
+            record = cache_folder("checksums", dataset) / file.name
             if path.exists() and read_checked(record) in (None, {"file": digest_file(path)}):
                 continue
             path.unlink(missing_ok=True)  # It was damaged in the cache.

@@ -29,25 +29,28 @@ class IdLines(NamedTuple):
 
 def read_id_lines(path: Path, count: int) -> IdLines:
     """Item numbers must lie below `count`."""
-    owners, lengths, items = [np.zeros(0, dtype=np.int64)], [np.zeros(1, dtype=np.int64)], [np.zeros(0, dtype=np.int32)]
+    owners = [np.zeros(0, dtype=np.int64)]
+    lengths = [np.zeros(1, dtype=np.int64)]
+    items = [np.zeros(0, dtype=np.int32)]
     with path.open("rb") as file:
         while block := b"".join(file.readlines(BLOCK_BYTES)):
             lines = [line.strip() for line in block.removeprefix(BOM_UTF8).translate(SEPARATORS).split(b"\n")]
             try:
                 words = pc.ascii_split_whitespace(pa.array(filter(None, lines), pa.binary()).cast(pa.string()))
-                numbers, firsts = words.values.cast(pa.int64()).to_numpy(), words.offsets.to_numpy()
+                numbers = words.values.cast(pa.int64()).to_numpy()
+                firsts = words.offsets.to_numpy()
             except pa.ArrowInvalid as error:
                 raise UserError(
                     f"{path} must hold lines of whole numbers in UTF-8, and no header ({first_line(error)[:120]})."
                 ) from error
-            own = np.delete(numbers, firsts[:-1])
-            if (strays := np.flatnonzero((own < 0) | (own >= count))).size:
+            members = np.delete(numbers, firsts[:-1])
+            if (strays := np.flatnonzero((members < 0) | (members >= count))).size:
                 line = np.searchsorted(firsts[:-1] - np.arange(len(words)), strays[0], side="right") - 1
                 raise UserError(
-                    f"{path}: the line of {numbers[firsts[line]]} names item {own[strays[0]]}, "
+                    f"{path}: the line of {numbers[firsts[line]]} names item {members[strays[0]]}, "
                     f"but item ids run from 0 to {count - 1}. Mend the line."
                 )
             owners.append(numbers[firsts[:-1]])
             lengths.append(np.diff(firsts) - 1)
-            items.append(own.astype(np.int32))
+            items.append(members.astype(np.int32))
     return IdLines(np.concatenate(owners), np.concatenate(lengths).cumsum(), np.concatenate(items))

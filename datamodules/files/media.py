@@ -15,10 +15,13 @@ from PIL import Image, ImageOps
 
 from datamodules.errors import UserError
 from datamodules.files.cache import atomic, cache_folder
-from datamodules.hashing import digest
+from datamodules.hashing import digest, digest_file
 
-MOST_BYTES, MOST_PIXELS, LONGEST_SIDE = 50 * 2**20, 100_000_000, 1024
-CONNECTIONS, SECONDS = 16, 30
+MAX_BYTES = 50 * 2**20
+MAX_PIXELS = 100_000_000
+LONGEST_SIDE = 1024
+CONNECTIONS = 16
+SECONDS = 30
 PHOTO_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
@@ -27,7 +30,7 @@ def open_photo(path: str | Path, side: int = LONGEST_SIDE) -> Image.Image | None
     try:
         with Image.open(path, formats=PHOTO_FORMATS) as file:
             file.draft("RGB", (side, side))
-            if file.width * file.height > MOST_PIXELS:
+            if file.width * file.height > MAX_PIXELS:
                 return None
             photo = ImageOps.exif_transpose(file)
             if photo.mode.startswith("I;16"):  # Pillow would clip 16 bits to white.
@@ -54,7 +57,10 @@ class MediaFiles:
         """`places` are URLs, or paths below `home`. With `folder`, files are looked for there and nowhere else."""
         if folder and not Path(folder).is_dir():
             raise UserError(f"There is no folder {folder}. Give --photos the folder that holds the photos.")
-        self.ids, self.places, self.home, self.folder = ids, places, home, folder
+        self.ids = ids
+        self.places = places
+        self.home = home
+        self.folder = folder
 
     @cached_property
     def _by_name(self) -> dict[str, Path]:
@@ -91,6 +97,11 @@ class MediaFiles:
 
         return [size(item) for item in range(len(self.ids))] if self else []
 
+    def contents(self, items: Iterable[int]) -> str:
+        """Gives a hash of the items' local files. A URL stands for its file, so that none is fetched for this."""
+        local = [item for item in items if self.folder or not _is_url(self.places[item] or "")]
+        return digest([(item, digest_file(path)) for item, path in self.present(local).items()])
+
     def present(self, items: Iterable[int]) -> dict[int, Path]:
         paths = {item: self.path(item) for item in items}
         return {item: path for item, path in paths.items() if path and os.path.isfile(path) and path.stat().st_size}  # noqa: PTH113
@@ -121,14 +132,15 @@ def _download(http: Any, url: str, path: Any) -> None:
     """A dead link or an endless file leaves an empty file, so it is not asked for again. A passing fault does not."""
     from urllib3.exceptions import HTTPError
 
-    content, deadline = b"", time.monotonic() + 4 * SECONDS
+    content = b""
+    deadline = time.monotonic() + 4 * SECONDS
     try:
         with http.get(url, stream=True, timeout=(5, SECONDS)) as response:
             if response.status_code not in (200, 404, 410):
                 return
             while (
                 response.status_code == 200
-                and len(content) <= MOST_BYTES
+                and len(content) <= MAX_BYTES
                 and (block := response.raw.read1(2**20, decode_content=True))
             ):
                 content += block
@@ -137,4 +149,4 @@ def _download(http: Any, url: str, path: Any) -> None:
     except (HTTPError, OSError, ValueError):
         return
     with atomic(path) as draft:
-        draft.write_bytes(content if len(content) <= MOST_BYTES else b"")
+        draft.write_bytes(content if len(content) <= MAX_BYTES else b"")

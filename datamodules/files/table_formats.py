@@ -16,7 +16,7 @@ from datamodules.files.spreadsheets import unescape_formula
 
 LONGEST_ROW = 2**22
 HEADER_WITHIN = 50
-MOST_SHEET_BYTES = 2**30
+MAX_SHEET_BYTES = 2**30
 WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -172,7 +172,7 @@ def _excel(table: Wanted, every_column: bool) -> Iterator[Record]:
 
     try:
         with zipfile.ZipFile(table.path) as archive:
-            if sum(part.file_size for part in archive.infolist()) > MOST_SHEET_BYTES:
+            if sum(part.file_size for part in archive.infolist()) > MAX_SHEET_BYTES:
                 raise UserError(f"{table.path} unpacks to more than 1 GB, the limit for Excel. Save it as CSV.")
         book = load_workbook(table.path, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:

@@ -8,8 +8,8 @@ from typing import Any
 from datamodules.errors import UserError
 from datamodules.files.table_formats import READERS, Record, RowError
 
-MOST_BYTES = 8 * 2**30
-MOST_COLUMNS = 2000
+MAX_BYTES = 8 * 2**30
+MAX_COLUMNS = 2000
 Cell = str | list[str]
 Cells = dict[str, Cell]
 
@@ -34,7 +34,7 @@ class Table:
             raise UserError(f"{path} is not a table that can be read. Save it as one of: {', '.join(READERS)}.")
         if not path.is_file():
             raise UserError(f"There is no file {path}. Check the path.")
-        if path.stat().st_size > MOST_BYTES:
+        if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is larger than 8 GB, the limit for a table. Pass a part of it.")
 
     def error(self, row: int, cause: str) -> UserError:
@@ -96,8 +96,8 @@ class Table:
                 found[name] = keys.index(key)
         if not found or not set(self.required) <= found.keys():
             return None
-        if len(keys) > MOST_COLUMNS:
-            raise UserError(f"{self.path} has more than {MOST_COLUMNS:,} columns, the limit. Remove those not needed.")
+        if len(keys) > MAX_COLUMNS:
+            raise UserError(f"{self.path} has more than {MAX_COLUMNS:,} columns, the limit. Remove those not needed.")
         if twice := [str(header[place]).strip() for place in found.values() if keys.count(keys[place]) > 1]:
             raise UserError(f"{self.path} has two columns named '{twice[0]}'. Rename one.")
         return found

@@ -10,16 +10,16 @@ from datamodules.errors import UserError
 from datamodules.examples import Fields
 from datamodules.formats.base import Format, Parsed
 from datamodules.formats.title_lists import read_ranking
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 
-MOST_LETTERS = 20
+MAX_LETTERS = 20
 LETTER = re.compile(r"\(?([A-Z])(?:[.:)](?:\s.*)?)?", re.DOTALL)
 
 
 def letters(count: int) -> tuple[str, ...]:
-    if count > MOST_LETTERS:
+    if count > MAX_LETTERS:
         raise UserError(
-            f"A lettered question has {MOST_LETTERS} candidates at most, not {count}. "
+            f"A lettered question has {MAX_LETTERS} candidates at most, not {count}. "
             "Lower `candidates`, or use --method per-candidate."
         )
     return tuple(ascii_uppercase[:count])
@@ -39,8 +39,8 @@ class ItemFormat(Format):
     def by_score(self, fields: Fields, scores: Sequence[float]) -> list[str]:
         """Gives the candidates' ids, best first. Equal scores give chance, wherever the target stands."""
         context, names = (fields[key] for key in self.tie_fields)
-        seed = draw("/".join([*context, *sorted(names)]), 0)
-        places = sorted(range(len(names)), key=lambda place: (-scores[place], draw(names[place], seed)))
+        seed = stable_hash("/".join([*context, *sorted(names)]), 0)
+        places = sorted(range(len(names)), key=lambda place: (-scores[place], stable_hash(names[place], seed)))
         return [fields["candidate_ids"][place] for place in places]
 
     @abstractmethod
@@ -54,7 +54,8 @@ class Choice(ItemFormat):
 
     def parse(self, fields: Fields, output: str) -> Parsed:
         """An offered letter, alone or as the list shows it: `B`, `(B)`, `B. Red kettle`."""
-        match, offered = LETTER.fullmatch(output.strip()), self.options(fields)
+        match = LETTER.fullmatch(output.strip())
+        offered = self.options(fields)
         if match and match[1] in offered:
             return Parsed(fields["candidate_ids"][offered.index(match[1])], True)
         return Parsed(None, False)

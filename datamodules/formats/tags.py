@@ -30,7 +30,8 @@ class Tags(Format):
 
     def parse(self, fields: Fields, output: str) -> Parsed:
         """Each token must come back, in order, with a known tag. Otherwise the whole query is `O`."""
-        text, tokens = output.strip(), fields["tokens"]
+        text = output.strip()
+        tokens = fields["tokens"]
         tags = self._pairs(tokens, text)
         if tags is None and text.startswith("[") and text.endswith("]"):
             tags = self._pairs(tokens, text[1:-1].strip())

@@ -75,7 +75,8 @@ def _within(line: str) -> Iterator[list[str]]:
             yield tail.split(separator)
     if len(quoted := [first or second for first, second in QUOTED.findall(line[line.find("[") + 1 :])]) > 1:
         yield quoted
-    entries, rest = list[str](), line.partition("1. ")[2]
+    entries = list[str]()
+    rest = line.partition("1. ")[2]
     while rest:
         entry, _, rest = rest.partition(f" {len(entries) + 2}. ")
         entries.append(entry)

@@ -52,7 +52,8 @@ class AmaSum(Source):
         )
         if archives and not files:
             try:
-                self._archive, archive = archives[0], zipfile.ZipFile(archives[0])
+                self._archive = archives[0]
+                archive = zipfile.ZipFile(archives[0])
             except zipfile.BadZipFile as error:
                 raise UserError(f"{archives[0]} is cut off or is not a zip file. Download it again.") from error
             files = {PurePath(archives[0], name): partial(archive.read, name) for name in archive.namelist()}

@@ -73,7 +73,8 @@ def _record(path: Path, number: int, line: bytes) -> dict[str, Any]:
 def _reviews(path: Path) -> Iterator[tuple[str, str, float]]:
     for number, line in _lines(path):
         review = _record(path, number, line)
-        user, item = review.get("reviewerID") or review.get("user_id"), review.get("parent_asin") or review.get("asin")
+        user = review.get("reviewerID") or review.get("user_id")
+        item = review.get("parent_asin") or review.get("asin")
         time = str(review.get("unixReviewTime", review.get("timestamp")))
         if not (user and item and time.replace(".", "", 1).isdecimal()):
             raise UserError(

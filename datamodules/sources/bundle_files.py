@@ -12,9 +12,11 @@ from datamodules.files.cache import cached
 from datamodules.files.fetch import Remote, fetch
 from datamodules.files.id_lines import read_id_lines
 
-REPOSITORY, REVISION = "xhLiu/BundleConstruction", "81b05d686972686107f348e202b71936716d2891"
+REPOSITORY = "xhLiu/BundleConstruction"
+REVISION = "81b05d686972686107f348e202b71936716d2891"
 HELD_OUT = {"validation": "valid", "test": "test"}
-ITEMS, USERS = "item_info.json", "ui_full.txt"
+ITEMS = "item_info.json"
+USERS = "ui_full.txt"
 NEEDED = (ITEMS, "bi_train.txt", *(f"bi_{name}_{part}.txt" for name in HELD_OUT.values() for part in ("input", "gt")))
 TENSORS = {"media": "content_feature.pt", "ui": "item_cf_feature.pt"}
 """A supplied bundle-item tensor is never read, since it may have seen test bundles."""
@@ -100,7 +102,7 @@ def _title(item: dict[str, Any]) -> str:
 
 def read_bundles(folder: Path, items: int) -> dict[str, Bundle]:
     lines = read_id_lines(folder / "bi_train.txt", items).by_owner()
-    bundles = {name: Bundle("train", own) for name, own in lines.items()}
+    bundles = {name: Bundle("train", members) for name, members in lines.items()}
     for split, word in HELD_OUT.items():
         paths = [folder / f"bi_{word}_{part}.txt" for part in ("input", "gt")]
         inputs, truths = (read_id_lines(path, items).by_owner() for path in paths)

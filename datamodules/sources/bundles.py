@@ -13,7 +13,7 @@ from datamodules.catalogue import Catalogue, incidence, incidence_of
 from datamodules.errors import UserError
 from datamodules.files.id_lines import read_id_lines
 from datamodules.files.media import MediaFiles
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 from datamodules.sources import bundle_files
 from datamodules.sources.bundle_files import Bundle, Items
 from datamodules.sources.questions import WHOLE, Questions
@@ -37,8 +37,11 @@ class Bundles(Questions):
 
     def index(self) -> pd.DataFrame:
         items, self._every = self.stored()
-        count, folder = len(items.ids), self.folder
-        self._bundles = self._split({name: own for name, own in self._every.items() if len(own.items) > 1}, count)
+        count = len(items.ids)
+        folder = self.folder
+        self._bundles = self._split(
+            {name: bundle for name, bundle in self._every.items() if len(bundle.items) > 1}, count
+        )
         train = {name: bundle.items for name, bundle in self._bundles.items() if bundle.split == "train"}
         self.catalogue = Catalogue(
             items.ids,
@@ -72,7 +75,8 @@ class Bundles(Questions):
                 self.account.leave_out(reason, len(bundle.items) if self.from_table else 1, intended=True)
 
     def _add_extras(self, folder: Path, count: int) -> None:
-        catalogue, users = self.catalogue, folder / bundle_files.USERS
+        catalogue = self.catalogue
+        users = folder / bundle_files.USERS
         catalogue.tensors = {
             kind: folder / name for kind, name in bundle_files.TENSORS.items() if (folder / name).exists()
         }
@@ -100,7 +104,7 @@ class Bundles(Questions):
         """Where the publisher has not said which items are given, a random half is."""
         if bundle.given and self.settings.split == "published":
             return bundle
-        items = np.random.default_rng(draw(key, self.split_seed)).permutation(np.sort(bundle.items))
+        items = np.random.default_rng(stable_hash(key, self.split_seed)).permutation(np.sort(bundle.items))
         return Bundle(split, items, len(items) // 2, bundle.key)
 
     def occasion(self, basket: str, target: int) -> str:
@@ -116,7 +120,7 @@ class Bundles(Questions):
 
     @cached_property
     def _held_out_items(self) -> np.ndarray:
-        return np.unique(np.concatenate([own.items for own in self._bundles.values() if own.split != "train"]))
+        return np.unique(np.concatenate([bundle.items for bundle in self._bundles.values() if bundle.split != "train"]))
 
     def pool(self, training: bool) -> np.ndarray:
         """A cold split keeps negatives apart too. Else being new would give the answer away."""
@@ -125,7 +129,8 @@ class Bundles(Questions):
         return np.flatnonzero(self.catalogue.popularity) if training else self._held_out_items
 
     def statistics(self, tested: Sequence[str]) -> list[dict[str, Any]]:
-        items, pairs = len(self.catalogue.ids), sum(len(bundle.items) for bundle in self._every.values())
+        items = len(self.catalogue.ids)
+        pairs = sum(len(bundle.items) for bundle in self._every.values())
         lines = read_id_lines(self.catalogue.users_file, items) if self.catalogue.users_file else None
         users, clicks = (len(lines.owners), len(lines.items)) if lines else (0, 0)  # The paper counts repeats too.
         figures = {

@@ -1,10 +1,9 @@
 """Which reader a task's data needs."""
 
-import sys
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
+from datamodules.classes import named_class
 from datamodules.errors import UserError
 from datamodules.settings import TaskSettings
 from datamodules.sources import version1
@@ -14,23 +13,13 @@ from datamodules.sources.order_lines import order_tables
 from datamodules.sources.table import TableSource
 
 
-def named_class(name: str) -> Any:
-    """Looks in the working directory too, after everything that is installed."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        return resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"Cannot import '{name}': {error}. Write it as package.module:Class.") from error
-
-
 def table_layout(settings: TaskSettings) -> Layout:
     return named_class(named_class(settings.source).as_table)(settings)
 
 
 def _table_reader(settings: TaskSettings) -> Any:
     """Gives the class of a `Layout` or a `Source`, or None if the data is not a plain table."""
-    kind = named_class(settings.source)
+    kind = named_class(settings.source, Source)
     path = Path(settings.data)
     if kind is TableSource or (path.is_absolute() and path.is_file() and kind.reads_as_table(path)):
         return named_class(kind.as_table)

@@ -11,7 +11,7 @@ from datamodules.catalogue import Catalogue, incidence_of
 from datamodules.errors import UserError
 from datamodules.files.fetch import Remote, fetch
 from datamodules.files.media import MediaFiles
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 from datamodules.sources import amazon_files
 from datamodules.sources.questions import Questions
 
@@ -45,10 +45,8 @@ class Histories(Questions):
         bought = set(purchases["item"].tolist())
         products = products[products["title"] != ""].drop_duplicates("item").sort_values("item")
         products = products[[item in bought for item in products["item"].tolist()]]
-        ids, photos = (
-            products["item"].tolist(),
-            [place if isinstance(place, str) else None for place in products["photo"]],
-        )
+        ids = products["item"].tolist()
+        photos = [place if isinstance(place, str) else None for place in products["photo"]]
         if not ids:
             raise UserError(f"{self.items_file} has a title for none of the bought items. Check that the ids match.")
         self._histories = histories = self._ordered(purchases, ids)
@@ -77,7 +75,8 @@ class Histories(Questions):
         self.account.leave_out("of items without a title", len(purchases) - len(rows))
         self.account.leave_out("that a later one repeats", rows.duplicated(["user", "number"]).sum(), intended=True)
         ties = [
-            draw(f"{user}/{item}", 0) for user, item in zip(rows["user"].tolist(), rows["item"].tolist(), strict=True)
+            stable_hash(f"{user}/{item}", 0)
+            for user, item in zip(rows["user"].tolist(), rows["item"].tolist(), strict=True)
         ]
         rows = (
             rows.assign(tie=ties).sort_values(["user", "time", "tie"]).drop_duplicates(["user", "number"], keep="last")

@@ -10,7 +10,7 @@ import pandas as pd
 from datamodules.catalogue import Catalogue, incidence_of
 from datamodules.errors import UserError
 from datamodules.files.media import MediaFiles
-from datamodules.hashing import digest, draw
+from datamodules.hashing import digest, stable_hash
 from datamodules.sources.bundle_files import Items
 from datamodules.sources.histories import LONGEST_HISTORY, history_figures
 from datamodules.sources.order_lines import (
@@ -143,7 +143,7 @@ class OrderHistories(Questions):
             history = self._items[order.history_start : order.history_stop]
             members = self._items[order.first : order.stop]
             key = digest([history[-LONGEST_HISTORY:].tolist(), members.tolist()])
-            targets = sorted(members.tolist(), key=lambda item: draw(f"{key}/{item}", self.split_seed))
+            targets = sorted(members.tolist(), key=lambda item: stable_hash(f"{key}/{item}", self.split_seed))
             stem = order.user if order.split == "test" else f"{order.user}/{order.split}"
             for number, target in enumerate(targets[:QUESTIONS_PER_ORDER], start=1):
                 bought_again += order.split == "test" and target in history
@@ -178,6 +178,6 @@ class OrderHistories(Questions):
 
 def _in_sequence(lines: pd.DataFrame, items: Items) -> pd.DataFrame:
     """Sorts by customer and order. Within an order a hash of the title decides, since the file's sequence must not."""
-    ties = np.array([draw(title, 0) for title in items.titles])
+    ties = np.array([stable_hash(title, 0) for title in items.titles])
     lines = lines.assign(end=lines.groupby("order")["time"].transform("max"), tie=ties[lines["item"]])
     return lines.sort_values(["user", "end", "order", "tie", "item"], ignore_index=True)

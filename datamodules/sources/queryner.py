@@ -39,7 +39,8 @@ class QueryNer(Source):
         spellings = {tag.lower(): tag for tag in known}
         names = dict(enumerate(_class_names(table) or known))
         for number, row in enumerate(table.read().to_pylist(), start=1):
-            tokens, tags = [one_line(token) for token in row["tokens"] or []], row["ner_tags"] or []
+            tokens = [one_line(token) for token in row["tokens"] or []]
+            tags = row["ner_tags"] or []
             if len(tokens) != len(tags) or not all(tokens):
                 raise UserError(f"{path}, row {number}: every token needs some text and one tag. Mend the row.")
             tags = [one_line(names.get(tag, tag)) for tag in tags]

@@ -10,11 +10,12 @@ import pandas as pd
 
 from datamodules.candidates import Candidates
 from datamodules.catalogue import Catalogue
+from datamodules.errors import UserError
 from datamodules.examples import Fields
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 from datamodules.sources.base import Row, Source
 
-MOST_TRAINING_CANDIDATES = 20
+MAX_TRAINING_CANDIDATES = 20
 WHOLE = "bundles"
 """The split whose rows are whole training baskets, with no question."""
 
@@ -55,19 +56,20 @@ class Questions(Source):
         return np.arange(len(self.catalogue.ids))
 
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:
-        settings, catalogue = self.settings, self.catalogue
+        settings = self.settings
+        catalogue = self.catalogue
         drawer = cache(lambda training: Candidates(catalogue, self.pool(training), settings, self.items_file, training))
         for row in rows.itertuples():
-            random = np.random.default_rng(draw(getattr(row, "id_key", row.id), self.split_seed))
+            random = np.random.default_rng(stable_hash(getattr(row, "id_key", row.id), self.split_seed))
             context, owned = self.given(row.basket, row.split, random)
             if row.split == WHOLE:
                 yield row.id, item_fields(catalogue, owned.tolist(), []), None
                 continue
             training = row.split == "train"
-            count = (
-                settings.candidates
-                if row.split == settings.test_on
-                else min(settings.candidates, MOST_TRAINING_CANDIDATES)
-            )
+            if settings.candidates == "all":
+                raise UserError("This task draws its candidates. Set candidates to a number.")
+            count = settings.candidates
+            if row.split != settings.test_on:
+                count = min(count, MAX_TRAINING_CANDIDATES)
             candidates = drawer(training).draw(row.target, owned, count, random)
             yield row.id, item_fields(catalogue, context.tolist(), candidates), catalogue.ids[row.target]

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from datamodules import splits
 from datamodules.errors import UserError
 from datamodules.files.tables import Table
-from datamodules.hashing import digest, draw
+from datamodules.hashing import digest, stable_hash
 from datamodules.settings import TaskSettings
 from datamodules.sources.base import Row, Source
 from datamodules.sources.columns import split_of, text, times_of
@@ -123,7 +123,7 @@ class TableSource(Source):
 
     def _random_split(self, rows: pd.DataFrame, subject: str | None) -> np.ndarray:
         keys = rows["group_key"] if "group_key" in rows else rows["group"]
-        groups = sorted(set(keys), key=lambda group: draw(f"test/{group}", self.split_seed))
+        groups = sorted(set(keys), key=lambda group: stable_hash(f"test/{group}", self.split_seed))
         shared = self.account.columns.get("group") or subject or "the prompt's fields"
         self.account.split = f"at random, keeping rows together that share '{shared}'"
         return np.where(keys.isin(groups[: max(1, round(TEST_SHARE * len(groups)))]), "test", "train")

@@ -9,15 +9,10 @@ from pydantic import BaseModel, ValidationError
 from datamodules.errors import UserError, first_line
 from datamodules.files.cache import write_json
 from datamodules.hashing import digest, digest_files
+from lit_modules.methods import BUILT_IN, LANGUAGE_MODEL
 
 FORMAT = 1
 FILE = "card.json"
-PROMPT_KEYS = {"prompt", "format", "text_tokens", "field_tokens", "history", "max_new_tokens"}
-"""The task settings that shape what a model is shown in training."""
-LOADING_KEYS = ("load_in_8bit", "max_length")
-"""The training settings that a checkpoint also brings to evaluation."""
-FEATURE_KEYS = ("stages", "fusion", "features", "bundler", "summaries", "split_photos")
-"""So it does with these, if it is about items."""
 
 
 class Base(BaseModel):
@@ -31,9 +26,11 @@ class Base(BaseModel):
 class Card(BaseModel):
     format: int = FORMAT
     method: str = "lora"
+    kind: str | None = None
+    """The method's kind of model. Cards of release 0.2 and plain PEFT folders have none."""
     base: Base
     prompts: dict[str, dict[str, Any]] = {}
-    """By task, its PROMPT_KEYS."""
+    """By task, its settings that affect the weights."""
     examples: dict[str, dict[str, Any]] = {}
     """By task: how many rows were trained on, of how many, and their fingerprint."""
     splits: dict[str, str] = {}
@@ -57,6 +54,11 @@ class Card(BaseModel):
     history: list[dict[str, float]] = []
     validation_score: float | None = None
     """The kept epoch's headline metric as a mean over the tasks, negated where less is better."""
+
+    @property
+    def model_kind(self) -> str:
+        module = self.training.get("module", LANGUAGE_MODEL)
+        return self.kind or (BUILT_IN[module].settings.kind if module in BUILT_IN else "other")
 
     def folder(self) -> Path:
         """Named after everything that determines the weights, and nothing else."""
@@ -93,3 +95,8 @@ def read_card(folder: Path) -> Card:
 def weights_hash(folder: Path) -> str:
     names = ("*.safetensors", "*.bin", "*config.json")
     return digest_files(path for name in names for path in folder.glob(name))
+
+
+def prompting_hash(folder: Path) -> str:
+    """Gives a hash of the tokenizer and the chat template that an adapter may bring."""
+    return digest_files(path for name in ("*.json", "*.jinja") for path in folder.glob(name) if path.name != FILE)

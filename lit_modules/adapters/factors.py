@@ -84,7 +84,8 @@ def read_factors(folder: Path) -> tuple[Any, dict[str, Factors]]:
         else:
             rank = rows[layer]
             _, alpha = experts.rank_and_alpha(config, layer)
-            b, a = part["B"], part["A"]
+            b = part["B"]
+            a = part["A"]
         factors[layer] = Factors(b * (alpha / (math.sqrt(rank) if config.use_rslora else rank)), a)
     return config, factors
 

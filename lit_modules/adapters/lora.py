@@ -94,7 +94,7 @@ def _resize_vocabulary(model: Any, weights: dict[str, Tensor], folder: Path) -> 
     model.resize_token_embeddings(rows[0], mean_resizing=False)
 
 
-def fold_lora(adapted: Any, model: Any) -> None:
+def merge_lora(adapted: Any, model: Any) -> None:
     """A weight that two layers share is copied first, since the update belongs to one of them."""
     from peft.tuners.lora import LoraLayer
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from datamodules.errors import UserError
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 from lit_modules.adapters.factors import Factors, Parents, read_factors
 from lit_modules.adapters.prompting import check_same_tokenizer
 from lit_modules.settings import MergeSettings
@@ -40,18 +40,16 @@ def factorised(update: Tensor, rank: int) -> Factors:
 
 
 def _ties(updates: Tensor, weights: Tensor, density: float) -> Tensor:
-    """Keep each update's largest entries, elect a sign per entry, and average the updates that agree with it."""
-    sizes = updates.abs()
-    least = sizes.kthvalue(sizes.shape[1] - max(1, int(density * sizes.shape[1])) + 1, dim=1).values
-    kept = updates * (updates.abs() >= least[:, None])
-    agree = kept * (weights * kept).sum(0).sign() > 0
-    # Equal weights that sum to 1 give the plain mean of those that agree.
-    return (weights * len(updates) * kept * agree).sum(0) / agree.sum(0).clamp(min=1)
+    """Weighs the updates before the signs are elected. Equal weights give the plain mean of those that agree."""
+    from peft.utils.merge_utils import ties
+
+    return ties(list(updates * weights * len(updates)), torch.ones(len(updates)), density)
 
 
 def _dare(updates: Tensor, weights: Tensor, density: float) -> Tensor:
-    """Drop entries at random, and scale the rest up to keep the expected sum."""
-    return (weights * updates * (torch.rand(updates.shape) < density)).sum(0) / density
+    from peft.utils.merge_utils import dare_linear
+
+    return dare_linear(list(updates), weights.flatten(), density)
 
 
 ON_PRODUCTS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {"ties": _ties, "dare": _dare}
@@ -89,7 +87,7 @@ def merge_layers(
     merged = {}
     with torch.random.fork_rng(devices=[]):
         for layer, parts in layers.items():
-            torch.manual_seed(draw(layer, seed))
+            torch.manual_seed(stable_hash(layer, seed))
             merged[layer] = _merge(layer, parts, method, settings)
     return merged
 

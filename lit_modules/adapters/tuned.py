@@ -12,7 +12,7 @@ from datamodules.task import Task
 from lit_modules.adapters.factors import Factors, Parents, write_factors
 from lit_modules.adapters.merge import stacked, weights_for
 from lit_modules.llm.module import LanguageModel
-from lit_modules.settings import SystemSettings
+from lit_modules.settings import LanguageModelSettings, MergeSettings
 
 
 class _Mixing(nn.Module):
@@ -32,14 +32,16 @@ class _Mixing(nn.Module):
 class TunedMerge(LanguageModel):
     def __init__(
         self,
-        settings: SystemSettings,
+        settings: LanguageModelSettings,
         tasks: Mapping[str, Task],
         parents: Parents,
         layers: dict[str, list[Factors]],
+        merging: MergeSettings,
     ) -> None:
         super().__init__("tuned", settings, tasks)
         self.parents = parents
         self.layers = layers
+        self.merging = merging
 
     def start_learning(self) -> None:
         whole = {layer: stacked(parts, [1.0] * len(parts)) for layer, parts in self.layers.items()}
@@ -51,7 +53,7 @@ class TunedMerge(LanguageModel):
         mixings = []
         for layer, parts in self.layers.items():
             b = self.backbone.model.get_submodule(layer).lora_B["default"]
-            start = weights_for(len(parts), self.settings.merging)
+            start = weights_for(len(parts), self.merging)
             mixings.append(_Mixing(start, parts, b.weight))
             parametrize.register_parametrization(b, "weight", mixings[-1])
         self.mixings = nn.ParameterList(mixing.weights for mixing in mixings)

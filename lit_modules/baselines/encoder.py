@@ -13,17 +13,19 @@ from datamodules.task import Task
 from lit_modules.baselines.finetuned import FineTuned
 from lit_modules.hardware import mixed_precision
 from lit_modules.pretrained import Pretrained
+from lit_modules.settings import ClassifierSettings
 from lit_modules.system import Answer
 
 
 class Classifier(FineTuned):
+    Settings = ClassifierSettings
     formats = ("label", "tags")
 
     def prepare(self, pretrained: Pretrained) -> None:
         self.task = self.only_task()
         self.tags_words = isinstance(self.task.format, Tags)
         self.classes = getattr(self.task.format, "tags", self.task.format.labels)
-        self.load(
+        self.load_network(
             pretrained,
             AutoModelForTokenClassification if self.tags_words else AutoModelForSequenceClassification,
             id2label=dict(enumerate(self.classes)),
@@ -48,13 +50,13 @@ class Classifier(FineTuned):
         return (
             encoded,
             firsts,
-            [("".join(own).strip(), bool(encoded[row].overflowing)) for row, own in enumerate(words)],
+            [("".join(pieces).strip(), bool(encoded[row].overflowing)) for row, pieces in enumerate(words)],
         )
 
     def _logits(self, encoded: Any) -> Iterator[tuple[list[int], Tensor]]:
         for batch in self.batches(encoded["input_ids"], self.settings.engine.pack_tokens):
             with mixed_precision(self.settings):
-                logits = self.network(**self.inputs(encoded, batch)).logits
+                logits = self.network(**self.padded(encoded, batch)).logits
             yield batch, logits.float()
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,14 +15,16 @@ from datamodules.task import Task
 from lit_modules.engine.encode import text_tokenizer, token_ends
 from lit_modules.learner import Learner
 from lit_modules.pretrained import Pretrained
+from lit_modules.settings import FineTunedSettings
 
 
 class FineTuned(Learner):
     """Every weight is trained, in float32, with bfloat16 activations where the hardware has them."""
 
-    def load(self, pretrained: Pretrained, auto_class: Any, **options: Any) -> None:
-        if self.settings.load_in_8bit:
-            raise UserError(f"'{self.name}' trains every weight, which 8 bits rule out. Use --set load_in_8bit=false.")
+    Settings: ClassVar[type[FineTunedSettings]] = FineTunedSettings
+    settings: FineTunedSettings
+
+    def load_network(self, pretrained: Pretrained, auto_class: Any, **options: Any) -> None:
         self.auto_class = auto_class
         self.tokenizer = pretrained.tokenizer(split_special_tokens=True)
         if self.tokenizer.pad_token_id is None:
@@ -50,17 +52,12 @@ class FineTuned(Learner):
             yield order[:count]
             order = order[count:]
 
-    def padded(self, rows: Sequence[Sequence[int]], filler: int) -> Tensor:
-        width = max(map(len, rows))
-        return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=self.device)
+    def padded(self, encoded: Any, batch: list[int]) -> dict[str, Tensor]:
+        rows = {name: [values[number] for number in batch] for name, values in encoded.items()}
+        return self.tokenizer.pad(rows, padding_side="right", return_tensors="pt").to(self.device)
 
-    def inputs(self, encoded: Any, batch: list[int]) -> dict[str, Tensor]:
-        return {
-            name: self.padded(
-                [rows[number] for number in batch], self.tokenizer.pad_token_id if name == "input_ids" else 0
-            )
-            for name, rows in encoded.items()
-        }
+    def sizes(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
+        return self.settings.engine.model_dump()
 
     def save(self, folder: Path) -> None:
         self.network.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """The floors by name. One name may stand for a floor of each kind of answer."""
 
+from datamodules.classes import named_class
 from datamodules.errors import unknown
 from lit_modules.baselines import floors, item_floors
 
@@ -20,6 +21,8 @@ FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
 
 
 def floor_class(name: str, kind: str) -> type[floors.Floor]:
+    if ":" in name:
+        return named_class(name, floors.Floor)
     if name not in FLOORS:
         raise unknown("floor", name, FLOORS)
     return next((floor for floor in FLOORS[name] if kind in floor.formats), FLOORS[name][0])

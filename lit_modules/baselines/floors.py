@@ -3,22 +3,24 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.formats.tags import OUTSIDE
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 from datamodules.task import CONSTANT_ROWS, Task
 from datamodules.text import flat_text, tokens
+from lit_modules.settings import FloorSettings, SystemSettings
 from lit_modules.system import Answer, System
 
 
 class Floor(System):
     """Serves one task, and counts over its whole training split, whatever the training size."""
 
+    Settings: ClassVar[type[SystemSettings]] = FloorSettings
     needs_model = False
 
     @property
@@ -72,7 +74,7 @@ class RandomLabel(Floor):
 
     def guess(self, example: Example) -> str:
         labels = self.task.format.labels
-        return labels[draw(f"floor/{self.task.chance_key(example)}", self.settings.seed) % len(labels)]
+        return labels[stable_hash(f"floor/{self.task.chance_key(example)}", self.settings.seed) % len(labels)]
 
 
 class FrequentTag(TrainedFloor):

@@ -4,17 +4,19 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from datamodules.errors import UserError
 from datamodules.examples import Example, Fields
 from datamodules.files.tables import Cell, Table
 from datamodules.formats.tags import OUTSIDE
+from datamodules.hashing import digest_file
 from datamodules.sources.choose import table_layout
 from datamodules.sources.columns import text
 from datamodules.task import Task
 from datamodules.text import flat_text
 from datamodules.unlabelled import input_table, item_ids
+from lit_modules.settings import PredictionSettings
 from lit_modules.system import Answer, System
 
 
@@ -32,7 +34,12 @@ def _shown(fields: Fields, names: Sequence[str]) -> tuple[str, ...]:
 class GivenAnswers(System):
     """Rows are matched by their inputs where the file has them, and else by id. No id is a row's position."""
 
+    Settings = PredictionSettings
+    settings: PredictionSettings
     needs_model = False
+
+    def inputs(self) -> dict[str, Any]:
+        return {"predictions_hash": digest_file(Path(self.settings.predictions or ""))}
 
     def check(self) -> None:
         if not self.settings.predictions:

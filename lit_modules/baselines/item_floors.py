@@ -1,13 +1,14 @@
 """Floors that give each candidate a score."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array, hstack
 
 from datamodules import splits
 from datamodules.examples import Example
-from datamodules.hashing import draw
+from datamodules.hashing import digest, stable_hash
 from datamodules.task import Task
 from lit_modules.baselines.floors import Floor
 from lit_modules.system import Answer
@@ -35,7 +36,7 @@ class ItemFloor(Floor):
 class RandomItem(ItemFloor):
     def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
         key = self.task.chance_key(example)
-        return np.array([draw(f"floor/{key}/{item}", self.settings.seed) / 2**63 for item in candidates])
+        return np.array([stable_hash(f"floor/{key}/{item}", self.settings.seed) / 2**63 for item in candidates])
 
 
 class Popularity(ItemFloor):
@@ -65,6 +66,9 @@ class Blind(ItemFloor):
 
     def applies(self) -> bool:
         return any(len(self.task.pools[split]) for split in self._learnt_splits())
+
+    def inputs(self) -> dict[str, Any]:
+        return {split: digest(self.task.pools[split]["id"].tolist()) for split in self._learnt_splits()}
 
     def _learnt_splits(self) -> list[str]:
         return [split for split in ("train", "validation") if split != self.task.settings.test_on]

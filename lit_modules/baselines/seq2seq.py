@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig
 
 from datamodules.examples import Example
 from datamodules.task import Task
 from lit_modules.baselines.finetuned import FineTuned
 from lit_modules.hardware import mixed_precision
-from lit_modules.learner import token_weights
+from lit_modules.objectives import token_weights
 from lit_modules.pretrained import Pretrained
 from lit_modules.system import Answer
 
@@ -24,7 +26,7 @@ class Seq2Seq(FineTuned):
     formats = ("text",)
 
     def prepare(self, pretrained: Pretrained) -> None:
-        self.load(pretrained, AutoModelForSeq2SeqLM)
+        self.load_network(pretrained, AutoModelForSeq2SeqLM)
 
     def _encode(self, examples: Sequence[Example]) -> tuple[Any, list[tuple[str, bool]]]:
         texts = [self.lines(self.tasks[example.task], example) for example in examples]
@@ -40,24 +42,26 @@ class Seq2Seq(FineTuned):
         ]
         weights = token_weights(examples, list(map(len, answers)))
         for batch in self.batches(encoded["input_ids"], self.settings.engine.pack_tokens):
-            targets = self.padded([answers[number] for number in batch], IGNORED)
+            rows = [torch.tensor(answers[number], device=self.device) for number in batch]
+            targets = pad_sequence(rows, batch_first=True, padding_value=IGNORED)
             shifted = self.network.prepare_decoder_input_ids_from_labels(labels=targets)
             with mixed_precision(self.settings):
-                logits = self.network(**self.inputs(encoded, batch), decoder_input_ids=shifted, use_cache=False).logits
+                logits = self.network(**self.padded(encoded, batch), decoder_input_ids=shifted, use_cache=False).logits
             losses = functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none")
             yield losses.view(targets.shape).sum(-1) @ losses.new_tensor([weights[number] for number in batch])
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
         encoded, texts = self._encode(examples)
-        own, end = self.network.generation_config, self.tokenizer.eos_token_id
+        stock = self.network.generation_config
+        end = self.tokenizer.eos_token_id
         # The model's own settings may sample, search beams or forbid repeats.
         self.network.generation_config = GenerationConfig(
-            decoder_start_token_id=own.decoder_start_token_id, eos_token_id=end, pad_token_id=own.pad_token_id
+            decoder_start_token_id=stock.decoder_start_token_id, eos_token_id=end, pad_token_id=stock.pad_token_id
         )
         answers = {}
         for batch in self.batches(encoded["input_ids"], GENERATION_PACKS * self.settings.engine.pack_tokens):
             with mixed_precision(self.settings):
-                rows = self.network.generate(**self.inputs(encoded, batch), max_new_tokens=task.settings.max_new_tokens)
+                rows = self.network.generate(**self.padded(encoded, batch), max_new_tokens=task.settings.max_new_tokens)
             for number, tokens in zip(batch, rows[:, 1:].tolist(), strict=True):
                 answers[number] = Answer.parsed(
                     task,

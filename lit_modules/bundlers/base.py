@@ -15,9 +15,10 @@ from datamodules.sources.questions import WHOLE
 from datamodules.task import Task
 from lit_modules.features import vectors as stored
 from lit_modules.features.slots import WIDTH, perceptron
-from lit_modules.features.vectors import ItemVectors, check_files, item_keys, load_weights, read_weights
+from lit_modules.features.vectors import ItemVectors, check_files, item_keys, load_weights, read_weights, vector_inputs
 from lit_modules.hardware import device_of
 from lit_modules.learner import Learner
+from lit_modules.settings import BundleModelSettings
 from lit_modules.system import Answer
 
 FILE = "model.safetensors"
@@ -53,7 +54,8 @@ class ItemSlots(nn.Module):
 
     def __init__(self, vectors: ItemVectors) -> None:
         super().__init__()
-        self.vectors, widths = vectors, vectors.widths
+        self.vectors = vectors
+        widths = vectors.widths
         self.content = nn.ModuleDict(
             {name: perceptron(width, width, 256, WIDTH) for name, width in widths.items() if name != "ui"}
         )
@@ -70,16 +72,18 @@ class ItemSlots(nn.Module):
             for name, layers in self.content.items()
         ]
         content = torch.stack(parts).sum(0)
-        own = torch.where(self.warm[items][..., None], self.ids[items], content)
+        identities = torch.where(self.warm[items][..., None], self.ids[items], content)
         feedback = (
             torch.where(rows["ui"].any(-1, keepdim=True), self.feedback(rows["ui"]), content)
             if self.feedback
             else content
         )
-        return functional.normalize(torch.stack([content, own, feedback], dim=-2), dim=-1)
+        return functional.normalize(torch.stack([content, identities, feedback], dim=-2), dim=-1)
 
 
 class Bundler(Learner):
+    Settings = BundleModelSettings
+    settings: BundleModelSettings
     formats = ("choice",)
     needs_model = False
     learns_from = WHOLE
@@ -100,15 +104,19 @@ class Bundler(Learner):
         self.task = self.only_task()
         check_files(self.task, self.settings, self.modalities)
 
-    def recipes(self) -> list[dict[str, Any]]:
-        own = self.settings.model_dump(include={"bundler", "features"}) | {"catalogue": self.task.catalogue.fingerprint}
-        return [recipe | own for recipe in super().recipes()]
+    def inputs(self) -> dict[str, Any]:
+        return {"vector_inputs": vector_inputs(self.task, self.settings, self.modalities)}
+
+    def stage_hyperparameters(self) -> list[dict[str, Any]]:
+        (hyperparameters,) = super().stage_hyperparameters()
+        return [hyperparameters | {"catalogue": self.task.catalogue.fingerprint} | self.inputs()]
 
     def start_learning(self) -> None:
         self._build(ItemVectors.of(self.task, self.settings, self.modalities))
 
     def _build(self, vectors: ItemVectors) -> None:
-        self.vectors, self.network = vectors, self.build(vectors)
+        self.vectors = vectors
+        self.network = self.build(vectors)
         for weight in self.network.parameters():
             nn.init.xavier_normal_(weight) if weight.ndim > 1 else nn.init.zeros_(weight)
         self.to(device_of(self.settings))
@@ -127,8 +135,9 @@ class Bundler(Learner):
         load_weights(self.network, folder / FILE)
 
     def _sets(self, ids: Sequence[list[str]]) -> Sets:
-        rows, width = [self.task.catalogue.rows(own) for own in ids], max(map(len, ids))
-        padded = torch.tensor([own + [-1] * (width - len(own)) for own in rows], device=self.device)
+        rows = [self.task.catalogue.rows(basket) for basket in ids]
+        width = max(map(len, ids))
+        padded = torch.tensor([row + [-1] * (width - len(row)) for row in rows], device=self.device)
         return Sets(padded.clamp(min=0), padded >= 0)
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
@@ -145,6 +154,6 @@ class Bundler(Learner):
         scores = self.logits(given).gather(1, offered.items).masked_fill(~offered.present, -torch.inf).log_softmax(-1)
         self.on_progress(len(examples))
         return [
-            Answer.scored(task, example, own[: len(example.fields["candidates"])])
-            for example, own in zip(examples, scores.tolist(), strict=True)
+            Answer.scored(task, example, row[: len(example.fields["candidates"])])
+            for example, row in zip(examples, scores.tolist(), strict=True)
         ]

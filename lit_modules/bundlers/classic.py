@@ -18,7 +18,8 @@ class MultiVae(Bundler):
     modalities = ()
 
     def build(self, vectors: ItemVectors) -> nn.ModuleDict:
-        items, hidden = len(vectors.catalogue.ids), self.settings.bundler.hidden
+        items = len(vectors.catalogue.ids)
+        hidden = self.settings.bundler.hidden
         sizes = {"encoder": (items, hidden, 2 * WIDTH), "decoder": (WIDTH, hidden, items)}
         return nn.ModuleDict({name: perceptron(*widths, activation=nn.Tanh) for name, widths in sizes.items()})
 
@@ -47,7 +48,8 @@ class BiLstm(Bundler):
         return nn.ModuleDict({"slots": ItemSlots(vectors), "lstm": lstm, "out": nn.Linear(2 * WIDTH, WIDTH)})
 
     def logits(self, given: Sets) -> Tensor:
-        every, lengths = self.network["slots"](slice(None)).mean(-2), given.present.sum(1).cpu()
+        every = self.network["slots"](slice(None)).mean(-2)
+        lengths = given.present.sum(1).cpu()
         seeds = pack_padded_sequence(
             functional.embedding(given.items, every), lengths, batch_first=True, enforce_sorted=False
         )
@@ -57,8 +59,10 @@ class BiLstm(Bundler):
 
 class HyperGraph(Bundler):
     def build(self, vectors: ItemVectors) -> nn.ModuleDict:
-        baskets, device = vectors.catalogue.baskets, device_of(self.settings)
-        self.by_bundle, self.by_item = as_tensor(baskets, device), as_tensor(baskets.T, device)
+        baskets = vectors.catalogue.baskets
+        device = device_of(self.settings)
+        self.by_bundle = as_tensor(baskets, device)
+        self.by_item = as_tensor(baskets.T, device)
         self.members = torch.from_numpy(baskets.sum(1)).to(device)[:, None]
         return nn.ModuleDict({"slots": ItemSlots(vectors)})
 
@@ -66,13 +70,14 @@ class HyperGraph(Bundler):
         edges = torch.ones_like(self.members)
         edges[left_out or []] = 0
         scale = (self.by_item @ edges).clamp(min=1).rsqrt()
-        own = self.network["slots"](slice(None)).mean(-2)
-        gathered = SparseProduct.apply(self.by_bundle, self.by_item, scale * own) * edges / self.members
+        vectors = self.network["slots"](slice(None)).mean(-2)
+        gathered = SparseProduct.apply(self.by_bundle, self.by_item, scale * vectors) * edges / self.members
         spread = scale * SparseProduct.apply(self.by_item, self.by_bundle, gathered)
-        every = own / 2 + functional.dropout(spread, 0.2, self.training) / 3
+        every = vectors / 2 + functional.dropout(spread, 0.2, self.training) / 3
         return masked_mean(functional.embedding(given.items, every), given.present) @ every.T
 
     def loss(self, bundles: Sets, names: list[str]) -> Tensor:
         """The batch's own hyperedges would carry its targets to its seeds."""
-        given, own = bundles.some(0.5), [self.task.catalogue.basket_numbers[name] for name in names]
-        return set_loss(self.logits(given, own), bundles.without(given))
+        given = bundles.some(0.5)
+        numbers = [self.task.catalogue.basket_numbers[name] for name in names]
+        return set_loss(self.logits(given, numbers), bundles.without(given))

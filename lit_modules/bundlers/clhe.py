@@ -8,13 +8,15 @@ from lit_modules.bundlers.base import Bundler, ItemSlots, Sets, set_loss
 from lit_modules.features.slots import WIDTH, SlotAttention, perceptron
 from lit_modules.features.vectors import ItemVectors
 
-DROPPED_SHARE, NOISE = 0.2, 0.02
+DROPPED_SHARE = 0.2
+NOISE = 0.02
 
 
 class _ItemEncoder(nn.Module):
     def __init__(self, vectors: ItemVectors) -> None:
         super().__init__()
-        self.slots, self.attention = ItemSlots(vectors), SlotAttention()
+        self.slots = ItemSlots(vectors)
+        self.attention = SlotAttention()
 
     def forward(self, items: Tensor | slice, dropped_share: float = 0) -> Tensor:
         slots = self.slots(items)
@@ -35,15 +37,17 @@ class Clhe(Bundler):
     def _bundles(self, *views: Sets) -> list[Tensor]:
         items, places = torch.stack([view.items for view in views]).unique(return_inverse=True)
         members = functional.embedding(places, functional.layer_norm(self.network["members"](items), [WIDTH]))
-        return [self.network["bundle"](own, view.present) for own, view in zip(members, views, strict=True)]
+        return [self.network["bundle"](vectors, view.present) for vectors, view in zip(members, views, strict=True)]
 
     def logits(self, given: Sets) -> Tensor:
         return self._bundles(given)[0] @ self.network["candidates"](slice(None)).T
 
     def loss(self, bundles: Sets, names: list[str]) -> Tensor:
-        settings, project = self.settings.bundler, self.network["projector"]
+        settings = self.settings.bundler
+        project = self.network["projector"]
         whole, part = self._bundles(bundles, bundles.some(settings.kept_share))
-        every, items = self.network["candidates"](slice(None)), bundles.items[bundles.present].unique()
+        every = self.network["candidates"](slice(None))
+        items = bundles.items[bundles.present].unique()
         if settings.item_view == "dropout":
             views = every[items], self.network["candidates"](items, DROPPED_SHARE)
         else:

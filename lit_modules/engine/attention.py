@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from lit_modules.engine.cache import RowCache
+from lit_modules.engine.cache import KVCache
 from lit_modules.engine.kernels import without_cudnn_attention
 from lit_modules.engine.sizes import aligned
 from lit_modules.engine.tree import Tree
@@ -61,7 +61,8 @@ def _additive(visible: np.ndarray, groups: int, like: Tensor) -> Tensor:
 
 def _by_key_head(query: Tensor, batch: int, key_heads: int) -> Tensor:
     """Stack the query heads that share a key head, so that keys are never copied per head."""
-    groups, width = query.shape[1] // key_heads, query.shape[2]
+    groups = query.shape[1] // key_heads
+    width = query.shape[2]
     return query.reshape(batch, -1, key_heads, groups, width).transpose(1, 2).reshape(batch, key_heads, -1, width)
 
 
@@ -76,8 +77,9 @@ class _Blocks:
     def __init__(self, queries: np.ndarray, keys: list[np.ndarray], nodes: np.ndarray, ends: np.ndarray) -> None:
         self._keys = np.zeros((len(keys), aligned(max(map(len, keys)))), dtype=np.int64)
         real = np.zeros(self._keys.shape, dtype=bool)
-        for number, own in enumerate(keys):
-            self._keys[number, : len(own)], real[number, : len(own)] = own, True
+        for number, block_keys in enumerate(keys):
+            self._keys[number, : len(block_keys)] = block_keys
+            real[number, : len(block_keys)] = True
         asking = queries[:, :, None]
         self._visible = real[:, None] & (nodes[self._keys][:, None] <= asking) & (asking < ends[self._keys][:, None])
         self._tensors: tuple[Tensor, Tensor] | None = None
@@ -111,18 +113,22 @@ class TreeLayout:
 
     def __init__(self, tree: Tree, prefix: Tensor | None = None, keep: bool = False) -> None:
         """`prefix` is [layers, 2, tokens, key heads, width], as `kept` gives it."""
-        self.prefix, self._keep = prefix, keep
+        self.prefix = prefix
+        self._keep = keep
         self.states: list[Tensor] = []
         """If kept: each layer's keys, and then its values."""
         self.layers_seen: list[int] = []
-        offset, size = (0 if prefix is None else prefix.shape[2]), len(tree)
-        self.tokens, self.positions = tree.tokens, tree.depths + offset
+        offset = 0 if prefix is None else prefix.shape[2]
+        size = len(tree)
+        self.tokens = tree.tokens
+        self.positions = tree.depths + offset
 
         # Blocks grow with depth, which bounds the copies of each key at about four.
         count = -(-size // max(32, int(self.positions.max()) // 6))
         block = aligned(-(-size // count), 8)
         starts = np.arange(0, size, block)
-        nodes, ends = np.arange(-offset, size), np.concatenate([np.full(offset, size), tree.ends])
+        nodes = np.arange(-offset, size)
+        ends = np.concatenate([np.full(offset, size), tree.ends])
         seen = [np.flatnonzero((nodes < start + block) & (ends > start)) for start in starts]
         queries = np.minimum(starts[:, None] + np.arange(block), size - 1)
 
@@ -130,23 +136,29 @@ class TreeLayout:
         lengths = np.array([len(keys) for keys in seen])
         order = np.argsort(lengths)
         batches = np.array_split(order, min(len(order), 1 + int(np.ptp(lengths)) // 80, 4))
-        self._batches = [_Blocks(queries[own], [seen[number] for number in own], nodes, ends) for own in batches]
+        self._batches = [_Blocks(queries[batch], [seen[number] for number in batch], nodes, ends) for batch in batches]
         places = (np.argsort(order)[:, None] * block + np.arange(block)).reshape(-1)[:size]
-        self._sorted, self._unsorted = torch.from_numpy(queries[order].reshape(-1)), torch.from_numpy(places)
+        self._sorted = torch.from_numpy(queries[order].reshape(-1))
+        self._unsorted = torch.from_numpy(places)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-        heads, (_, key_heads, width) = query.shape[1], key.shape
+        heads = query.shape[1]
+        _, key_heads, width = key.shape
         self.layers_seen.append(layer)
         if self._keep:
             self.states += [key, value]
         if self.prefix is not None:
-            key, value = torch.cat([self.prefix[layer, 0], key]), torch.cat([self.prefix[layer, 1], value])
-        self._sorted, self._unsorted = self._sorted.to(query.device), self._unsorted.to(query.device)
+            key = torch.cat([self.prefix[layer, 0], key])
+            value = torch.cat([self.prefix[layer, 1], value])
+        self._sorted = self._sorted.to(query.device)
+        self._unsorted = self._unsorted.to(query.device)
         counts = [len(batch) for batch in self._batches]
         queries = _by_key_head(query.index_select(0, self._sorted), sum(counts), key_heads).split(counts)
-        key, value = key.reshape(-1, width), value.reshape(-1, width)
+        key = key.reshape(-1, width)
+        value = value.reshape(-1, width)
         outputs = [
-            batch.attend(own, key, value, scale, dropout) for batch, own in zip(self._batches, queries, strict=True)
+            batch.attend(batch_queries, key, value, scale, dropout)
+            for batch, batch_queries in zip(self._batches, queries, strict=True)
         ]
         return _by_token(torch.cat(outputs), heads).index_select(0, self._unsorted)
 
@@ -157,17 +169,21 @@ class TreeLayout:
 class RowLayout:
     """A few new tokens for each row of a preallocated cache. The rows share one prefix, stored once."""
 
-    def __init__(self, cache: RowCache, prefix: Tensor | None, feeds: list[list[int]]) -> None:
-        counts, cached = np.array([len(feed) for feed in feeds]), np.array(cache.lengths)
+    def __init__(self, cache: KVCache, prefix: Tensor | None, feeds: list[list[int]]) -> None:
+        counts = np.array([len(feed) for feed in feeds])
+        cached = np.array(cache.lengths)
         rows = np.repeat(np.arange(len(feeds)), counts)
         firsts = counts.cumsum() - counts
         steps = np.arange(len(rows)) - firsts[rows]
-        self.prefix, self.offset = prefix, (0 if prefix is None else prefix.shape[2])
-        self.tokens, self.positions = np.concatenate(feeds), cached[rows] + steps + self.offset
+        self.prefix = prefix
+        self.offset = 0 if prefix is None else prefix.shape[2]
+        self.tokens = np.concatenate(feeds)
+        self.positions = cached[rows] + steps + self.offset
 
         cache.fit(int((cached + counts).max()))
         states = cache.states()
-        self._states, (key_heads, length) = states.unbind(), states.shape[2:4]
+        self._states = states.unbind()
+        key_heads, length = states.shape[2:4]
         most = int(counts.max())
         padded_steps = np.minimum(np.arange(most), counts[:, None] - 1)
         self._visible = np.arange(-self.offset, length) <= (cached[:, None] + padded_steps)[:, :, None]
@@ -181,7 +197,8 @@ class RowLayout:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
         keys, values = self._states[2 * layer : 2 * layer + 2]
-        (rows, key_heads, _, width), heads = keys.shape, query.shape[1]
+        rows, key_heads, _, width = keys.shape
+        heads = query.shape[1]
         for cached, new in ((keys, key), (values, value)):
             cached.view(-1, width).index_copy_(0, self._places, new.reshape(-1, width))
         if self._mask is None:

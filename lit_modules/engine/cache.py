@@ -10,7 +10,7 @@ STEP = 32
 """Rows grow and shrink by so many tokens."""
 
 
-class RowCache:
+class KVCache:
     """Allocated once, and laid out for the longest row of the moment.
 
     A CPU's matrix product copies whatever is not contiguous, so a slice of longer rows would be copied at every step.
@@ -37,7 +37,8 @@ class RowCache:
         """Make room for a row of `longest` tokens, which no row that is held exceeds."""
         if longest <= self._length <= self.room(longest) + STEP:
             return
-        before, kept = self.states(), min(self._length, self.room(longest))
+        before = self.states()
+        kept = min(self._length, self.room(longest))
         self._length = self.room(longest)
         for old, new in zip(before, self.states(), strict=True):
             new[:, :, :kept] = old[:, :, :kept].clone()
@@ -55,6 +56,8 @@ class RowCache:
 
     def remove(self, row: int) -> None:
         """The last row moves into the gap."""
-        states, length = self.states(), self.lengths.pop()
+        states = self.states()
+        length = self.lengths.pop()
         if row < len(self.lengths):
-            states[:, row, :, :length], self.lengths[row] = states[:, -1, :, :length], length
+            states[:, row, :, :length] = states[:, -1, :, :length]
+            self.lengths[row] = length

@@ -42,7 +42,7 @@ def token_ends(tokenizer: Tokenizer, budget: int, text: str) -> list[int]:
     return ends + [len(text)] * (len(text) > most)
 
 
-class Encoder:
+class PromptTokenizer:
     def __init__(
         self,
         tokenizer: Any,
@@ -52,7 +52,7 @@ class Encoder:
         after_generation_prompt: bool = False,
     ) -> None:
         """An image-text model's `processor` holds its chat template."""
-        self.tokenizer = tokenizer
+        self.stock = tokenizer
         self.max_length = max_length
         self.dropped_before_slot = ""
         self.slot_tokens: Callable[[Slot], Tokens] | None = None
@@ -69,9 +69,10 @@ class Encoder:
 
         self._anchor = self._ids([ANCHOR])[0]
         self._start: Tokens = []
-        self.lead, self.end = " ", tokenizer.eos_token_id
+        self.answer_prefix = " "
+        self.end = tokenizer.eos_token_id
         if self.template:
-            self.lead = self.template.answer_prefix
+            self.answer_prefix = self.template.answer_prefix
             closing = self._ids([self.template.closing], literal=False)[0]
             self.end = next((token for token in closing if token in self._special), self.end)
         if not self.is_chat or (processor and not self._frames(1)[0].startswith(tokenizer.bos_token or "")):
@@ -80,13 +81,13 @@ class Encoder:
             raise UserError("The model's tokenizer has no end token. Set eos_token in tokenizer_config.json.")
         self.ends = {self.end, tokenizer.eos_token_id, *end_tokens} - {None}
         line_breaks = [] if self.is_chat else [self._ids([f"a{text}"])[0][-1] for text in ("\n", BLANK_LINE)]
-        self.closers = sorted({*self.ends, *line_breaks})
+        self.stop_token_ids = sorted({*self.ends, *line_breaks})
         """Tokens that show an option to be complete."""
 
     @cached_property
     def _marking(self) -> Tokenizer:
         """Knows a slot's mark as one token. Prompts without slots may hold that character as text."""
-        tokenizer = text_tokenizer(self.tokenizer)
+        tokenizer = text_tokenizer(self.stock)
         tokenizer.add_tokens([AddedToken(MARK, normalized=False)])
         return tokenizer
 
@@ -117,19 +118,21 @@ class Encoder:
         return self._special_name.sub(lambda name: f"{name[0][0]} {name[0][1:]}", text)
 
     def tokens(self, prompts: Sequence[Prompt]) -> list[Tokens]:
-        spans, slots = list(map(self._spans, prompts)), [prompt.slots() for prompt in prompts]
-        rows = self._ids(["".join(own) for own in spans], not self.is_chat, any(slots))
-        for number, own in enumerate(spans):
-            if self.is_chat and any(map(self._special_name.search, own[1::2])):
-                rows[number] = self._with_literal_turns(own, any(slots))
-        return [self._start + self._with_slots(row, own) for row, own in zip(rows, slots, strict=True)]
+        spans = list(map(self._spans, prompts))
+        slots = [prompt.slots() for prompt in prompts]
+        rows = self._ids(["".join(pieces) for pieces in spans], not self.is_chat, any(slots))
+        for number, pieces in enumerate(spans):
+            if self.is_chat and any(map(self._special_name.search, pieces[1::2])):
+                rows[number] = self._with_literal_turns(pieces, any(slots))
+        return [self._start + self._with_slots(row, row_slots) for row, row_slots in zip(rows, slots, strict=True)]
 
     def _with_slots(self, row: Tokens, slots: list[Slot]) -> Tokens:
         if not slots:
             return row
         assert self.slot_tokens
-        mark, waiting = self._marking.token_to_id(MARK), iter(slots)
-        return [own for token in row for own in (self.slot_tokens(next(waiting)) if token == mark else (token,))]
+        mark = self._marking.token_to_id(MARK)
+        waiting = iter(slots)
+        return [piece for token in row for piece in (self.slot_tokens(next(waiting)) if token == mark else (token,))]
 
     def _with_literal_turns(self, spans: list[str], marked: bool) -> Tokens:
         """Only the template, whose spans come first and then every other time, may give special tokens."""
@@ -140,7 +143,8 @@ class Encoder:
             for match in self._special_name.finditer(span) if number % 2 == 0 else ():
                 tokens += self._ids([text + span[place : match.start()]], marked=marked)[0]
                 tokens += self._ids([match[0]], literal=False)[0]
-                text, place = "", match.end()
+                text = ""
+                place = match.end()
             text += span[place:]
         return tokens + self._ids([text], marked=marked)[0]
 
@@ -180,7 +184,7 @@ class Encoder:
 
     def answers(self, texts: Sequence[str], first: bool = True) -> list[Tokens]:
         """The tokens of texts that open an answer, or else go on with one. No end token is added."""
-        texts = [(self.lead if first else "") + text for text in texts]
+        texts = [(self.answer_prefix if first else "") + text for text in texts]
         size = len(self._anchor)
         return [
             row[size:] if row[:size] == self._anchor else self._ids([text])[0]

@@ -42,7 +42,8 @@ class Cursor:
 
     def forced(self) -> Tokens:
         """The tokens that leave no choice."""
-        tokens, cursor = [], self
+        tokens = []
+        cursor = self
         while len(cursor.allowed) == 1:
             tokens.append(next(iter(cursor.allowed)))
             cursor = cursor.after(tokens[-1])

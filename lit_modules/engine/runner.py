@@ -22,7 +22,8 @@ UNLIMITED = 2**31
 
 class Runner:
     def __init__(self, model: Any, settings: Sizes) -> None:
-        self.model, self.settings = model, settings
+        self.model = model
+        self.settings = settings
         self.precision: Callable[[], AbstractContextManager] = nullcontext
         self.embed: Callable[[Tensor], Tensor] | None = None
         """Gives the embeddings of virtual tokens. The token -1 is its 0, -2 its 1, and so on."""
@@ -34,16 +35,16 @@ class Runner:
         """Past this length the rotary table changes, for every row of a batch."""
         self.obstacle = self._obstacle_to_trees()
         """Why the model runs on plain rows, if it does."""
-        self.reach = 0 if self.obstacle else min(_window(config), self.rope_switch)
+        self.max_tree_length = 0 if self.obstacle else min(_window(config), self.rope_switch)
         """The longest sequence for which a tree gives the model's own answer."""
 
     def path(self, max_length: int) -> dict[str, Any]:
         """How sequences of up to `max_length` tokens are run, and why."""
         if self.obstacle:
             return {"path": "plain", "path_reason": self.obstacle}
-        if self.reach < max_length:
-            cause = "the rotary table changes" if self.reach == self.rope_switch else "attention has a window"
-            return {"path": "mixed", "path_reason": f"{cause} at {self.reach} tokens"}
+        if self.max_tree_length < max_length:
+            cause = "the rotary table changes" if self.max_tree_length == self.rope_switch else "attention has a window"
+            return {"path": "mixed", "path_reason": f"{cause} at {self.max_tree_length} tokens"}
         return {"path": "tree", "path_reason": None}
 
     def use_attention(self, ours: bool) -> None:
@@ -63,8 +64,8 @@ class Runner:
         assert self.embed
         codes, places = np.unique(-1 - ids[virtual], return_inverse=True)
         embeddings = self.model.get_input_embeddings()(self.tensor(np.maximum(ids, 0)))
-        own = self.embed(self.tensor(codes)).to(embeddings.dtype).index_select(0, self.tensor(places))
-        return {"inputs_embeds": embeddings.index_put(tuple(map(self.tensor, virtual.nonzero())), own)}
+        vectors = self.embed(self.tensor(codes)).to(embeddings.dtype).index_select(0, self.tensor(places))
+        return {"inputs_embeds": embeddings.index_put(tuple(map(self.tensor, virtual.nonzero())), vectors)}
 
     def logits(self, layout: TreeLayout | RowLayout, wanted: np.ndarray) -> Tensor:
         self.use_attention(ours=True)
@@ -81,8 +82,9 @@ class Runner:
     def last_logits(self, sequences: Sequence[Tokens], counts: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
         """Pack by pack: some sequences' numbers, and the logits at their last `counts` tokens, end to end."""
         for pack in packs(sequences, self.settings.pack_tokens):
-            chosen, wanted = [sequences[number] for number in pack], [counts[number] for number in pack]
-            if max(map(len, chosen)) <= self.reach:
+            chosen = [sequences[number] for number in pack]
+            wanted = [counts[number] for number in pack]
+            if max(map(len, chosen)) <= self.max_tree_length:
                 yield pack, self._tree_logits(chosen, wanted)
                 continue
             for batch in self._plain_batches({number: len(sequences[number]) for number in pack}):

@@ -22,7 +22,8 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        total, context.gradient = weights.new_zeros(()), torch.empty_like(logits)
+        total = weights.new_zeros(())
+        context.gradient = torch.empty_like(logits)
         rows = max(1, BLOCK_LOGITS // logits.shape[1])
         for block, gradient, target, weight in zip(
             *(tensor.split(rows) for tensor in (logits, context.gradient, targets[:, None], weights[:, None])),
@@ -58,13 +59,13 @@ def greedy(logits: Tensor) -> Tokens:
 
 
 def option_scores(
-    logits: Tensor, rows: Sequence[np.ndarray], options: Sequence[Tokens], closers: Tokens
+    logits: Tensor, rows: Sequence[np.ndarray], options: Sequence[Tokens], stop_token_ids: Tokens
 ) -> list[float]:
     """The log-probability of writing each option and then stopping.
 
     `rows` names, for each option, the row of `logits` that predicts each of its tokens, and then its end.
     """
     log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
-    scores = log_probabilities[:, closers].logsumexp(-1)[[int(path[-1]) for path in rows]].cpu().numpy()
+    scores = log_probabilities[:, stop_token_ids].logsumexp(-1)[[int(path[-1]) for path in rows]].cpu().numpy()
     steps = log_probabilities[np.concatenate([path[:-1] for path in rows]), np.concatenate(options)].cpu().numpy()
     return (scores + np.add.reduceat(steps, np.cumsum([0, *map(len, options[:-1])]))).tolist()

@@ -7,7 +7,8 @@ if TYPE_CHECKING:
 
 ALIGN = 16
 """Lengths are rounded up to this, since each new matrix shape costs a kernel set-up."""
-LARGEST_PACK, MOST_ROWS = 8192, 512
+LARGEST_PACK = 8192
+MAX_ROWS = 512
 SHARE = 0.4
 """Of the free memory, for activations and again for the generation cache."""
 
@@ -43,7 +44,7 @@ def activation_bytes(config: Any, weight_bytes: int) -> int:
 def sizes_for(free: int, token_bytes: int) -> dict[str, int]:
     return {
         "pack_tokens": min(LARGEST_PACK, _rounded_down(SHARE * free / token_bytes)),
-        "rows": MOST_ROWS,
+        "rows": MAX_ROWS,
         "cache_mb": _rounded_down(SHARE * free / 2**20),
     }
 

@@ -9,7 +9,8 @@ Tokens = list[int]
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
-    low, high = 0, min(len(first), len(second))
+    low = 0
+    high = min(len(first), len(second))
     while low < high:  # Comparing slices runs in C, and so beats a loop over tokens.
         middle = (low + high + 1) // 2
         low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
@@ -41,7 +42,8 @@ class Tree:
             tokens += sequence[shared:]
             depths += range(shared, len(sequence))
             ends[path] = len(tokens)
-            paths[number], previous = path, sequence
+            paths[number] = path
+            previous = sequence
         return cls(np.array(tokens), np.array(depths), ends[: len(tokens)], paths)
 
     def __len__(self) -> int:
@@ -61,8 +63,11 @@ def packs(sequences: Sequence[Tokens], pack_tokens: int) -> Iterator[list[int]]:
     for number, tokens in zip(order, new, strict=True):
         if pack and (size + tokens > pack_tokens or counted >= even):
             yield pack
-            pack, size, counted = [], len(sequences[number]) - tokens, 0  # The trunk is repeated.
+            pack = []
+            size = len(sequences[number]) - tokens  # The trunk is repeated.
+            counted = 0
         pack.append(number)
-        size, counted = size + tokens, counted + tokens
+        size = size + tokens
+        counted = counted + tokens
     if pack:
         yield pack

@@ -17,7 +17,7 @@ from lit_modules.pretrained import Pretrained
 from lit_modules.settings import SystemSettings
 
 BATCH = 16
-MOST_WINDOWS = 6
+MAX_WINDOWS = 6
 """Of ten seconds each, from the start of a sound."""
 
 
@@ -39,16 +39,17 @@ def _encoded(sources: Sequence[Any], read: Callable[[Any], Any], encode: Callabl
         for start in range(0, len(sources), BATCH):
             opened = dict(enumerate(pool.map(read, sources[start : start + BATCH]), start))
             if usable := {row: content for row, content in opened.items() if content is not None}:
-                own = encode(list(usable.values())).float().cpu()
-                vectors = vectors if vectors.shape[1] else torch.zeros(len(sources), own.shape[1])
-                vectors[list(usable)] = own
+                encoded = encode(list(usable.values())).float().cpu()
+                vectors = vectors if vectors.shape[1] else torch.zeros(len(sources), encoded.shape[1])
+                vectors[list(usable)] = encoded
     return vectors
 
 
 def photo_vectors(pretrained: Pretrained, settings: SystemSettings, paths: Sequence[Path]) -> Tensor:
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    processor, is_blip = pretrained.load(AutoImageProcessor), pretrained.load(AutoConfig).model_type == "blip-2"
+    processor = pretrained.load(AutoImageProcessor)
+    is_blip = pretrained.load(AutoConfig).model_type == "blip-2"
     model, missing = _load(pretrained, settings)
 
     def encode(photos: list[Any]) -> Tensor:
@@ -72,14 +73,16 @@ def sound_vectors(pretrained: Pretrained, settings: SystemSettings, paths: Seque
     from scipy.signal import resample_poly
     from transformers import AutoFeatureExtractor
 
-    extractor, (model, _) = pretrained.load(AutoFeatureExtractor), _load(pretrained, settings)
-    rate, window = extractor.sampling_rate, extractor.nb_max_samples
+    extractor = pretrained.load(AutoFeatureExtractor)
+    model, _ = _load(pretrained, settings)
+    rate = extractor.sampling_rate
+    window = extractor.nb_max_samples
 
     def windows(path: Path) -> list[np.ndarray] | None:
         """Fixed windows, since the extractor would crop a longer sound at random."""
         try:
             with soundfile.SoundFile(path) as file:
-                mono = file.read(MOST_WINDOWS * window * file.samplerate // rate, always_2d=True).mean(1)
+                mono = file.read(MAX_WINDOWS * window * file.samplerate // rate, always_2d=True).mean(1)
                 sound = resample_poly(mono, rate, file.samplerate) if len(mono) else mono
         except soundfile.SoundFileError:
             return None
@@ -89,15 +92,16 @@ def sound_vectors(pretrained: Pretrained, settings: SystemSettings, paths: Seque
 
     def encode(sounds: list[list[np.ndarray]]) -> Tensor:
         inputs = (
-            extractor(own, sampling_rate=rate, return_tensors="pt").to(model.device, model.dtype) for own in sounds
+            extractor(sound, sampling_rate=rate, return_tensors="pt").to(model.device, model.dtype) for sound in sounds
         )
-        return torch.stack([_vector(model.get_audio_features(**own)).mean(0) for own in inputs])
+        return torch.stack([_vector(model.get_audio_features(**clip)).mean(0) for clip in inputs])
 
     return _encoded(paths, windows, encode)
 
 
 def title_vectors(pretrained: Pretrained, settings: SystemSettings, titles: Sequence[str]) -> Tensor:
-    tokenizer, (model, _) = pretrained.tokenizer(split_special_tokens=True), _load(pretrained, settings)
+    tokenizer = pretrained.tokenizer(split_special_tokens=True)
+    model, _ = _load(pretrained, settings)
 
     def encode(texts: list[str]) -> Tensor:
         inputs = tokenizer(texts, padding=True, truncation=True, max_length=64, return_tensors="pt").to(model.device)

@@ -11,11 +11,15 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from lit_modules.features.sparse import SparseProduct, as_tensor
-from lit_modules.settings import GraphSettings, SystemSettings
+from lit_modules.settings import GraphSettings, ItemVectorSettings
 from lit_modules.trainer import trainer_for
 
-WIDTH, LAYERS, L2 = 64, 3, 1e-4
-HELD_OUT_SHARE, MOST_HELD_OUT, RIVALS = 0.05, 10_000, 20
+WIDTH = 64
+LAYERS = 3
+L2 = 1e-4
+HELD_OUT_SHARE = 0.05
+MAX_HELD_OUT = 10_000
+RIVALS = 20
 
 
 def normalised(owners: np.ndarray, items: np.ndarray, shape: tuple[int, int]) -> Any:
@@ -39,18 +43,22 @@ class LightGCN(LightningModule):
 
     def __init__(self, owners: np.ndarray, items: np.ndarray, settings: GraphSettings) -> None:
         super().__init__()
-        self.settings, self.shape = settings, (int(owners.max()) + 1, int(items.max()) + 1)
+        self.settings = settings
+        self.shape = (int(owners.max()) + 1, int(items.max()) + 1)
         order = torch.randperm(len(owners)).numpy()
         # An edge can be judged only if both of its ends keep another.
         spare = (np.bincount(owners)[owners[order]] > 1) & (np.bincount(items)[items[order]] > 1)
         held = np.zeros(len(order), dtype=bool)
-        held[order[spare][: min(int(HELD_OUT_SHARE * len(order)), MOST_HELD_OUT)]] = True
+        held[order[spare][: min(int(HELD_OUT_SHARE * len(order)), MAX_HELD_OUT)]] = True
         edges = torch.from_numpy(np.stack([owners, items + self.shape[0]], axis=1))
-        self.edges, self.held_out = edges[~held], edges[held]
+        self.edges = edges[~held]
+        self.held_out = edges[held]
         self.rivals = self._negatives(len(self.held_out), RIVALS)
         self.operator = as_tensor(normalised(owners[~held], items[~held], self.shape))
         self.start = nn.Parameter(0.1 * torch.randn(sum(self.shape), WIDTH))
-        self.best, self.best_score, self.idle = self.start.detach(), -1.0, 0
+        self.best = self.start.detach()
+        self.best_score = -1.0
+        self.idle = 0
 
     def _negatives(self, *size: int) -> Tensor:
         return torch.randint(self.shape[0], sum(self.shape), size)
@@ -80,11 +88,13 @@ class LightGCN(LightningModule):
         score = float((1 / (scores >= scores[:, :1]).sum(1)).mean())  # The mean reciprocal rank.
         self.idle += 1
         if score > self.best_score:
-            self.best, self.best_score, self.idle = self.start.detach().clone(), score, 0
+            self.best = self.start.detach().clone()
+            self.best_score = score
+            self.idle = 0
         self.trainer.should_stop = self.idle >= self.settings.patience
 
 
-def item_vectors(graph: csr_array, settings: SystemSettings) -> Tensor:
+def item_vectors(graph: csr_array, settings: ItemVectorSettings) -> Tensor:
     """A row per column of `graph`. An item without an edge gets zeros."""
     vectors = torch.zeros(graph.shape[1], WIDTH)
     if not graph.nnz:

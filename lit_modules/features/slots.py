@@ -22,7 +22,8 @@ class SlotAttention(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.query, self.key = nn.Linear(WIDTH, WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
+        self.query = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.key = nn.Linear(WIDTH, WIDTH, bias=False)
 
     def forward(self, slots: Tensor, present: Tensor) -> Tensor:
         """`slots` is [..., slots, width]. Those not `present` have no effect."""

@@ -23,5 +23,5 @@ class SparseProduct(torch.autograd.Function):
         return matrix @ dense
 
     @staticmethod
-    def backward(context: Any, above: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, context.transpose @ above.contiguous()
+    def backward(context: Any, grad_output: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, context.transpose @ grad_output.contiguous()

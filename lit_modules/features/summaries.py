@@ -3,7 +3,7 @@
 import gc
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from itertools import compress
@@ -23,10 +23,10 @@ from datamodules.task import Task
 from lit_modules.engine.kernels import without_cudnn_attention
 from lit_modules.hardware import dtype_of
 from lit_modules.pretrained import locate
-from lit_modules.settings import SystemSettings
+from lit_modules.settings import LanguageModelSettings
+from lit_modules.system import Progress
 
 BATCH = 64
-Progress = Callable[[int, int], None]
 Question = tuple[str, Path | None]
 
 
@@ -50,11 +50,13 @@ def no_photos(task: Task, method: str) -> UserError:
 class Summariser:
     """Loads its model only if something is not cached."""
 
-    def __init__(self, settings: SystemSettings) -> None:
-        own = settings.summaries
-        if own.model or own.api:
-            settings = settings.model_copy(update={"api": own.api, "revision": None})
-            model = own.model or settings.endpoint.model or settings.model
+    def __init__(self, settings: LanguageModelSettings, system_class: Any) -> None:
+        """`system_class` is the language model that writes the summaries."""
+        self.system_class = system_class
+        summaries = settings.summaries
+        if summaries.model or summaries.api:
+            settings = settings.model_copy(update={"api": summaries.api, "revision": None})
+            model = summaries.model or settings.endpoint.model or settings.model
             settings = settings.model_copy(update={"model": model})
         self.settings = settings.model_copy(update={"max_length": max(settings.max_length, 4096)})
         self.pretrained = None if settings.api else locate(settings.model, settings.revision)
@@ -71,12 +73,9 @@ class Summariser:
 
     @cached_property
     def system(self) -> Any:
-        from lit_modules.baselines.api import ApiModel
-        from lit_modules.llm.module import LanguageModel
-
-        system: Any = (LanguageModel if self.pretrained else ApiModel)("summaries", self.settings, {})
-        system.prepare(self.pretrained)
-        system.on_predict_start()
+        system = self.system_class("summaries", self.settings, {})
+        system.load(self.pretrained)
+        system.optimize_for_inference()
         return system
 
     def unload(self) -> None:
@@ -93,7 +92,9 @@ class Summariser:
         missing = list({key: questions[item] for item, key in keys.items() if not found[key]}.items())
         for start in range(0, len(missing), BATCH):
             progress(start, len(missing))
-            system, batch, clock = self.system, missing[start : start + BATCH], time.perf_counter()
+            system = self.system
+            batch = missing[start : start + BATCH]
+            clock = time.perf_counter()
             prompts = [summary_prompt(*question) for _, question in batch]
             with without_cudnn_attention():
                 texts = system.reply(prompts, self.settings.summaries.max_new_tokens)
@@ -115,7 +116,8 @@ def summary_prompt(text: str, photo: Path | None) -> Prompt:
 
 def needed_items(task: Task, examples: Iterable[Example]) -> dict[str, list[int]]:
     """By field, the items that some prompt shows with it."""
-    wanted, needed = wanted_fields(task), dict[str, set[str]]()
+    wanted = wanted_fields(task)
+    needed = dict[str, set[str]]()
     for example in examples if any(wanted.values()) else ():
         for kind, ids in shown_items(task.settings, example).items():
             for name in wanted[kind]:
@@ -126,18 +128,21 @@ def needed_items(task: Task, examples: Iterable[Example]) -> dict[str, list[int]
 class ItemSteps:
     """Fills a catalogue's `texts`."""
 
-    def __init__(self, settings: SystemSettings, progress: Progress = lambda done, total: None) -> None:
-        self.settings, self.progress = settings, progress
+    def __init__(self, settings: LanguageModelSettings, system_class: Any, progress: Progress | None = None) -> None:
+        self.settings = settings
+        self.system_class = system_class
+        self.progress = progress or (lambda done, total: None)
 
     @cached_property
     def summariser(self) -> Summariser:
-        return Summariser(self.settings)
+        return Summariser(self.settings, self.system_class)
 
     def describe(self, task: Task, examples: Iterable[Example], must_have_photos: bool = True) -> float:
         """Returns the seconds that the summaries took, now or in an earlier run."""
         if not (needed := needed_items(task, examples)):
             return 0.0
-        catalogue, wording = task.catalogue, self.settings.summaries
+        catalogue = task.catalogue
+        wording = self.settings.summaries
         pictured = sorted({item for name in FROM_PHOTO for item in needed.get(name, ())})
         paths = _usable(catalogue.photos.gather(pictured))
         if pictured and must_have_photos and not paths:
@@ -159,15 +164,16 @@ class ItemSteps:
             },
         }
         total = 0.0
-        for name, own in questions.items():
+        for name, by_item in questions.items():
             texts = {}
-            for item, text, seconds in self.summariser.summaries(own, self.progress) if own else ():
+            for item, text, seconds in self.summariser.summaries(by_item, self.progress) if by_item else ():
                 texts[item] = text
                 total += seconds
             task.set_item_texts(name, texts)
         if count := sum(map(len, questions.values())):
             self.summariser.unload()
-            written, self.summariser.written = self.summariser.written, 0
+            written = self.summariser.written
+            self.summariser.written = 0
             task.source.counts |= {"summaries written": written, "summaries reused": count - written}
         return total
 

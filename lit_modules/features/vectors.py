@@ -15,19 +15,19 @@ from datamodules.catalogue import Catalogue
 from datamodules.errors import UserError
 from datamodules.files.cache import cached
 from datamodules.files.tensors import read_vectors
-from datamodules.hashing import digest_file, draw
+from datamodules.hashing import digest_file, stable_hash
 from datamodules.task import Task
 from lit_modules.features import encoders, lightgcn
 from lit_modules.hardware import dtype_of
 from lit_modules.pretrained import locate
-from lit_modules.settings import SystemSettings
+from lit_modules.settings import ItemVectorSettings
 
 FILE = "vectors.safetensors"
 GRAPHS = ("ui", "bi")
 NAMES = {"media": "media", "title": "title", "ui": "user-item", "bi": "bundle-item"}
 
 
-def available(task: Task, settings: SystemSettings, wanted: Iterable[str]) -> list[str]:
+def available(task: Task, settings: ItemVectorSettings, wanted: Iterable[str]) -> list[str]:
     """Those of the modalities that the data can give at all."""
     catalogue = task.catalogue
     supplied = catalogue.tensors if settings.features.supplied else {}
@@ -40,7 +40,7 @@ def available(task: Task, settings: SystemSettings, wanted: Iterable[str]) -> li
     return [name for name in NAMES if name in wanted and (has[name] or name in supplied)]
 
 
-def check_files(task: Task, settings: SystemSettings, wanted: Iterable[str]) -> None:
+def check_files(task: Task, settings: ItemVectorSettings, wanted: Iterable[str]) -> None:
     """Before any training, and not only once a later stage needs them."""
     catalogue = task.catalogue
     for name in available(task, settings, wanted):
@@ -50,30 +50,45 @@ def check_files(task: Task, settings: SystemSettings, wanted: Iterable[str]) -> 
             catalogue.users()
 
 
+def vector_inputs(task: Task, settings: ItemVectorSettings, wanted: Iterable[str]) -> dict[str, str]:
+    """Gives a fingerprint of the files and the encoders that the wanted vectors are computed from."""
+    catalogue = task.catalogue
+    features = settings.features
+    names = set(available(task, settings, wanted)) - (catalogue.tensors.keys() if features.supplied else set())
+    inputs = {"title": locate(features.text_encoder).revision} if "title" in names else {}
+    for files, model in ((catalogue.sounds, features.audio_encoder), (catalogue.photos, features.image_encoder)):
+        if "media" in names and files:
+            inputs["media"] = f"{locate(model).revision}/{files.contents(range(len(catalogue.ids)))}"
+    return inputs
+
+
 def _cached(key: Any, compute: Callable[[], Tensor]) -> Tensor:
     with torch.random.fork_rng(devices=[]):  # What is drawn next must not depend on whether this was cached.
         return load_file(cached("vectors", key, lambda path: save_file({"rows": compute().contiguous()}, path)))["rows"]
 
 
-def _encoded(encode: Any, model: str, settings: SystemSettings, sources: Sequence[Any], contents: list[str]) -> Tensor:
+def _encoded(
+    encode: Any, model: str, settings: ItemVectorSettings, sources: Sequence[Any], contents: list[str]
+) -> Tensor:
     pretrained = locate(model)
     key = [encode.__name__, pretrained.revision, dtype_of(settings), contents]
     return _cached(key, lambda: encode(pretrained, settings, sources))
 
 
-def _media(catalogue: Catalogue, settings: SystemSettings) -> Tensor:
-    count, features = len(catalogue.ids), settings.features
+def _media(catalogue: Catalogue, settings: ItemVectorSettings) -> Tensor:
+    count = len(catalogue.ids)
+    features = settings.features
     for files, encode, model in (
         (catalogue.photos, encoders.photo_vectors, features.image_encoder),
         (catalogue.sounds, encoders.sound_vectors, features.audio_encoder),
     ):
         if paths := files.gather(range(count)):
-            own = _encoded(encode, model, settings, list(paths.values()), list(map(digest_file, paths.values())))
-            return torch.zeros(count, own.shape[1]).index_copy_(0, torch.tensor(list(paths)), own)
+            encoded = _encoded(encode, model, settings, list(paths.values()), list(map(digest_file, paths.values())))
+            return torch.zeros(count, encoded.shape[1]).index_copy_(0, torch.tensor(list(paths)), encoded)
     return torch.zeros(count, 0)
 
 
-def _graph(task: Task, settings: SystemSettings, name: str, rows: int | None) -> Tensor:
+def _graph(task: Task, settings: ItemVectorSettings, name: str, rows: int | None) -> Tensor:
     catalogue = task.catalogue
     if name == "ui" and catalogue.users:
         graph = catalogue.users()
@@ -86,7 +101,7 @@ def _graph(task: Task, settings: SystemSettings, name: str, rows: int | None) ->
     return _cached(key, lambda: lightgcn.item_vectors(graph, settings))
 
 
-def computed(task: Task, settings: SystemSettings, name: str, rows: int | None = None) -> Tensor:
+def computed(task: Task, settings: ItemVectorSettings, name: str, rows: int | None = None) -> Tensor:
     """For a stage that learns from the first `rows` training questions."""
     catalogue = task.catalogue
     if settings.features.supplied and name in catalogue.tensors:
@@ -100,7 +115,9 @@ def computed(task: Task, settings: SystemSettings, name: str, rows: int | None =
 
 def item_keys(catalogue: Catalogue) -> Tensor:
     """With the title, since the ids of a bundle folder are only row numbers."""
-    return torch.tensor([draw(f"{id_}/{title}", 0) for id_, title in zip(catalogue.ids, catalogue.titles, strict=True)])
+    return torch.tensor(
+        [stable_hash(f"{id_}/{title}", 0) for id_, title in zip(catalogue.ids, catalogue.titles, strict=True)]
+    )
 
 
 class ItemVectors(nn.Module):
@@ -108,7 +125,8 @@ class ItemVectors(nn.Module):
 
     def __init__(self, task: Task, tables: dict[str, Tensor], wanted: Iterable[str]) -> None:
         super().__init__()
-        self.catalogue, self.widths = task.catalogue, {name: table.shape[1] for name, table in tables.items()}
+        self.catalogue = task.catalogue
+        self.widths = {name: table.shape[1] for name, table in tables.items()}
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
         self.report(task, wanted, tables)
@@ -121,7 +139,9 @@ class ItemVectors(nn.Module):
             task.source.counts[f"items masked for lack of a {NAMES[name]} vector"] = len(catalogue.ids) - present
 
     @classmethod
-    def of(cls, task: Task, settings: SystemSettings, wanted: Sequence[str], rows: int | None = None) -> "ItemVectors":
+    def of(
+        cls, task: Task, settings: ItemVectorSettings, wanted: Sequence[str], rows: int | None = None
+    ) -> "ItemVectors":
         tables = {name: computed(task, settings, name, rows) for name in available(task, settings, wanted)}
         return cls(task, {name: table for name, table in tables.items() if table.any()}, wanted)
 
@@ -134,7 +154,7 @@ class ItemVectors(nn.Module):
         save_file({"keys": item_keys(self.catalogue), **tables}, folder / FILE)
 
     @classmethod
-    def restored(cls, folder: Path, task: Task, settings: SystemSettings, wanted: Sequence[str]) -> "ItemVectors":
+    def restored(cls, folder: Path, task: Task, settings: ItemVectorSettings, wanted: Sequence[str]) -> "ItemVectors":
         stored = read_weights(folder / FILE)
         row_of = {key: row for row, key in enumerate(stored.pop("keys").tolist())}
         rows = torch.tensor([row_of.get(key, -1) for key in item_keys(task.catalogue).tolist()])
@@ -143,13 +163,14 @@ class ItemVectors(nn.Module):
             if name in GRAPHS:
                 tables[name] = stored[name][rows] * (rows >= 0)[:, None]
                 continue
-            width, own = stored[name].shape[1], computed(task, settings, name)
-            if own.shape[1] not in (0, width):
+            width = stored[name].shape[1]
+            table = computed(task, settings, name)
+            if table.shape[1] not in (0, width):
                 raise UserError(
-                    f"{folder} was trained on {name} vectors of width {width}, and these have {own.shape[1]}. "
+                    f"{folder} was trained on {name} vectors of width {width}, and these have {table.shape[1]}. "
                     "Use the data and the encoder that it was trained with."
                 )
-            tables[name] = own if own.shape[1] else torch.zeros(len(rows), width)
+            tables[name] = table if table.shape[1] else torch.zeros(len(rows), width)
         return cls(task, tables, wanted)
 
 

@@ -21,13 +21,16 @@ class Affinity(nn.Module):
         super().__init__()
         self.weights = nn.Parameter(torch.zeros(4 * len(vectors.widths)))
         sizes = [vectors[name].norm(dim=1) for name in vectors.widths]
-        self.register_buffer("lengths", torch.tensor([own.sum() / own.count_nonzero().clamp(min=1) for own in sizes]))
+        self.register_buffer(
+            "lengths", torch.tensor([size.sum() / size.count_nonzero().clamp(min=1) for size in sizes])
+        )
 
     def forward(self, sizes: list[int], tables: list[tuple[Tensor, Tensor]]) -> Tensor:
         """Each modality's table has the given items and then the candidates, `sizes` of each, and which are present."""
         measures = []
         for (rows, present), typical in zip(tables, self.lengths, strict=True):
-            (given, offered), (known, has) = rows.split(sizes), present.split(sizes)
+            given, offered = rows.split(sizes)
+            known, has = present.split(sizes)
             cosines = functional.normalize(given, dim=-1) @ functional.normalize(offered, dim=-1).T
             nearest = cosines.masked_fill(~known[:, None], -1).amax(0) * known.any()
             size = offered.norm(dim=-1) / typical.clamp(min=1e-9)  # In LightGCN, it grows with popularity.

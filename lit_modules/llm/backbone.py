@@ -14,9 +14,9 @@ from transformers import (
 )
 
 from datamodules.errors import UserError
-from lit_modules.adapters.lora import fold_lora, new_lora, stored_lora
+from lit_modules.adapters.lora import merge_lora, new_lora, stored_lora
 from lit_modules.adapters.prompting import adapter_tokenizer, answers_after_generation_prompt, mark_template_position
-from lit_modules.engine.encode import Encoder
+from lit_modules.engine.encode import PromptTokenizer
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.sizes import activation_bytes, fitted
 from lit_modules.hardware import device_of, dtype_of, mixed_precision
@@ -24,21 +24,25 @@ from lit_modules.llm.linear import fuse_adapter, prepack
 from lit_modules.llm.vision import Vision
 from lit_modules.pretrained import Pretrained
 from lit_modules.quantization import eight_bit_config
-from lit_modules.settings import SystemSettings
+from lit_modules.settings import LanguageModelSettings
 
 
 class Backbone:
     """Not a torch module, so that no Trainer moves it, casts it or writes it into a checkpoint."""
 
-    def __init__(self, pretrained: Pretrained, settings: SystemSettings, for_photos: bool = False) -> None:
-        self.settings, self.name = settings, pretrained.name
-        tokenizer, kind, self._processor = pretrained.tokenizer(), AutoModelForCausalLM, None
+    def __init__(self, pretrained: Pretrained, settings: LanguageModelSettings, for_photos: bool = False) -> None:
+        self.settings = settings
+        self.name = pretrained.name
+        tokenizer = pretrained.tokenizer()
+        kind = AutoModelForCausalLM
+        self._processor = None
         config = pretrained.load(AutoConfig)
         # Some image-text models also load as causal ones, which spares a text task their processor.
         if hasattr(config, "vision_config") and (for_photos or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
             from transformers import AutoModelForImageTextToText, AutoProcessor
 
-            kind, self._processor = AutoModelForImageTextToText, pretrained.load(AutoProcessor)
+            kind = AutoModelForImageTextToText
+            self._processor = pretrained.load(AutoProcessor)
         self.model, report = pretrained.load(
             kind,
             dtype=getattr(torch, dtype_of(settings)),
@@ -56,25 +60,27 @@ class Backbone:
         ends = self.model.generation_config.eos_token_id
         self._end_tokens = ends if isinstance(ends, list) else [ends]
         max_length = min(settings.max_length, getattr(config, "max_position_embeddings", None) or settings.max_length)
-        self.encoder = Encoder(tokenizer, max_length, self._end_tokens, self._processor)
-        self.engine, self._short_of_memory = settings.engine, False
+        self.tokenizer = PromptTokenizer(tokenizer, max_length, self._end_tokens, self._processor)
+        self.engine = settings.engine
+        self._short_of_memory = False
         if self.model.device.type == "cuda":
             free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
             each = activation_bytes(config, self.model.dtype.itemsize)
-            self.engine, self._short_of_memory = fitted(settings.engine, free, each, self.encoder.max_length)
+            self.engine, self._short_of_memory = fitted(settings.engine, free, each, self.tokenizer.max_length)
         self.runner = Runner(self.model, self.engine)
         self.adapted: Any = None
         self.sharded = False
 
     @cached_property
     def vision(self) -> Vision:
-        if not (self._processor and self.encoder.is_chat):
+        if not (self._processor and self.tokenizer.is_chat):
             raise UserError(
                 f"'{self.name}' cannot see photos. Pass an image-text model with a chat template to --model, "
                 "or to summaries.model if it is only to summarise them."
             )
-        vision = Vision(self._processor, self.runner, self.encoder, self.settings.split_photos)
-        self.encoder.slot_tokens, self.runner.embed = vision.tokens, vision.embed
+        vision = Vision(self._processor, self.runner, self.tokenizer, self.settings.split_photos)
+        self.tokenizer.slot_tokens = vision.tokens
+        self.runner.embed = vision.embed
         return vision
 
     def new_adapter(self) -> None:
@@ -88,29 +94,31 @@ class Backbone:
         (folder / "README.md").unlink(missing_ok=True)
 
     def save_prompting(self, folder: Path) -> None:
-        if self.encoder.template and self.encoder.template.moves_answer:
+        if self.tokenizer.template and self.tokenizer.template.moves_answer:
             mark_template_position(folder)
 
     def restore_prompting(self, folder: Path) -> None:
         """Prompts get the tokenizer, the template and the place of the answer that a checkpoint was trained with."""
-        base = self.encoder.tokenizer
+        base = self.tokenizer.stock
         tokenizer = adapter_tokenizer(folder, base)
         after_generation_prompt = answers_after_generation_prompt(folder)
         if tokenizer is not base:
             self._check_tokenizer(tokenizer, folder)
-        elif not (after_generation_prompt and self.encoder.template and self.encoder.template.moves_answer):
+        elif not (after_generation_prompt and self.tokenizer.template and self.tokenizer.template.moves_answer):
             return
         if self._processor:
             self._processor.tokenizer = tokenizer
             if tokenizer.chat_template not in (None, base.chat_template):
                 self._processor.chat_template = tokenizer.chat_template
-        max_length = self.encoder.max_length
-        self.encoder = Encoder(tokenizer, max_length, self._end_tokens, self._processor, after_generation_prompt)
+        max_length = self.tokenizer.max_length
+        self.tokenizer = PromptTokenizer(
+            tokenizer, max_length, self._end_tokens, self._processor, after_generation_prompt
+        )
 
     def _check_tokenizer(self, tokenizer: Any, folder: Path) -> None:
         rows = self.model.config.get_text_config().vocab_size
         # Some published tokenizers already have a few tokens beyond their model's embedding.
-        if len(tokenizer) > max(rows, len(self.encoder.tokenizer)):
+        if len(tokenizer) > max(rows, len(self.tokenizer.stock)):
             raise UserError(
                 f"The tokenizer in {folder} has {len(tokenizer)} tokens, but the model embeds only {rows}. "
                 "Save the adapter with save_embedding_layers=True."
@@ -136,13 +144,13 @@ class Backbone:
 
         if self.sharded:
             return
-        if self.runner.rope_switch < self.encoder.max_length:  # Processes would make unequal numbers of passes.
+        if self.runner.rope_switch < self.tokenizer.max_length:  # Processes would make unequal numbers of passes.
             raise UserError(
                 f"The rotary table of '{self.name}' changes after {self.runner.rope_switch} tokens, which fsdp "
                 "cannot follow. Lower max_length to that, or use --strategy ddp."
             )
         layers = max(
-            (own for own in self.model.get_decoder().modules() if isinstance(own, torch.nn.ModuleList)), key=len
+            (part for part in self.model.get_decoder().modules() if isinstance(part, torch.nn.ModuleList)), key=len
         )
         frozen = {weight for name, weight in layers.named_parameters() if "lora_" not in name}
         whole = set(self.model.parameters()) - frozen
@@ -150,24 +158,25 @@ class Backbone:
             fully_shard(module, mesh=mesh, ignored_params=whole)
         self.sharded = True
 
-    def fold(self) -> None:
+    def merge_adapter(self) -> None:
         """Add the adapter into the weights, where it costs no time. 8-bit weights are too coarse to hold it."""
         if self.adapted is not None and not getattr(self.model, "is_quantized", False):
-            fold_lora(self.adapted, self.model)
-            self.adapted, self.runner.precision = None, nullcontext
+            merge_lora(self.adapted, self.model)
+            self.adapted = None
+            self.runner.precision = nullcontext
 
     def export(self, folder: Path) -> None:
         """As a stock model that decodes greedily and stops where it was taught to."""
-        self.fold()
+        self.merge_adapter()
         self.runner.use_attention(ours=False)
         vars(self.model).pop("peft_config", None)
         self.model.generation_config = GenerationConfig(
-            eos_token_id=sorted(self.encoder.ends), pad_token_id=self.encoder.end
+            eos_token_id=sorted(self.tokenizer.ends), pad_token_id=self.tokenizer.end
         )
         self.model.save_pretrained(folder)
-        (self._processor or self.encoder.tokenizer).save_pretrained(folder)
+        (self._processor or self.tokenizer.stock).save_pretrained(folder)
 
     def for_prediction(self) -> None:
-        self.fold()
-        if self.adapted is None and self.runner.reach:  # Other models may read a layer's weight directly.
+        self.merge_adapter()
+        if self.adapted is None and self.runner.max_tree_length:  # Other models may read a layer's weight directly.
             prepack(self.model)

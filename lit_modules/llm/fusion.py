@@ -22,7 +22,9 @@ class Fusion(nn.Module):
     def __init__(self, vectors: ItemVectors, settings: FusionSettings, neutral: Tensor) -> None:
         """Tokens start near the embedding `neutral`, so that at first they leave the tuned model as it was."""
         super().__init__()
-        self.vectors, self.settings, self.names = vectors, settings, list(vectors.widths)
+        self.vectors = vectors
+        self.settings = settings
+        self.names = list(vectors.widths)
         self.maps = nn.ModuleDict(
             {
                 name: perceptron(width, 256, WIDTH) if name == "media" else nn.Linear(width, WIDTH)
@@ -42,7 +44,7 @@ class Fusion(nn.Module):
         self.register_buffer("centre", media.sum(0) / media.any(1).sum().clamp(min=1))
         self._present = {name: vectors[name].any(1).numpy() for name in self.names}
 
-    def dress(self, item: int) -> Fields:
+    def extra_fields(self, item: int) -> Fields:
         """What follows the item's title in a prompt."""
         fields: Fields = {} if "text" in self.settings.modalities else {"title": ""}
         if self.settings.tokens == "prompt":
@@ -64,7 +66,8 @@ class Fusion(nn.Module):
         return (rows - self.centre if name == "media" else rows) * present[..., None], present
 
     def embed(self, codes: Tensor) -> Tensor:
-        items, kinds = codes // len(KINDS), codes % len(KINDS)
+        items = codes // len(KINDS)
+        kinds = codes % len(KINDS)
         inputs, present = zip(*(self._inputs(name, items) for name in self.names), strict=True)
         # Unit length leaves entries too small for freshly drawn layers, so inputs are scaled to unit variance.
         mapped = [

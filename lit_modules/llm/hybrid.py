@@ -1,6 +1,7 @@
 """`bundle-llm`: a language model whose items are a title and a feature token, trained in stages."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +10,26 @@ from safetensors.torch import save_file
 from datamodules.errors import UserError
 from datamodules.task import Task
 from lit_modules.adapters.card import read_card
-from lit_modules.features.vectors import ItemVectors, available, check_files, load_weights
+from lit_modules.features.vectors import ItemVectors, available, check_files, load_weights, vector_inputs
 from lit_modules.hardware import device_of
 from lit_modules.llm.fusion import Fusion
 from lit_modules.llm.module import LanguageModel
-from lit_modules.settings import Stage, SystemSettings
+from lit_modules.settings import HybridSettings, LanguageModelSettings, Stage
 
 FILE = "fusion.safetensors"
 
 
 class HybridModel(LanguageModel):
+    Settings = HybridSettings
+    settings: HybridSettings
     formats = ("choice", "ranking")
 
-    def __init__(self, name: str, settings: SystemSettings, tasks: dict[str, Task]) -> None:
+    def __init__(self, name: str, settings: HybridSettings, tasks: dict[str, Task]) -> None:
         super().__init__(name, settings, tasks)
-        self.task, self.asked = self.only_task(), settings
+        self.task = self.only_task()
+        self.asked = settings
         self.fusion: Fusion | None = None
-        self.stage: Stage = "text"
+        self.stage: Stage | None = None
         self.stages: Sequence[Stage] = settings.stages
         if not available(self.task, settings, settings.fusion.modalities):
             if "text" not in settings.fusion.modalities or settings.stages == ["fusion"]:
@@ -39,20 +43,38 @@ class HybridModel(LanguageModel):
             "Change fusion.modalities, or use --set 'stages=[text]'."
         )
 
-    def recipes(self) -> list[dict[str, Any]]:
-        """The text stage knows nothing of features, so all variants of fusion share its checkpoint."""
-        text, recipes = super().recipes()[0], []
-        fused = self.asked.model_dump(include={"fusion", "features"}) | {"catalogue": self.task.catalogue.fingerprint}
-        for count, stage in enumerate(self.stages, start=1):
-            recipes.append(text | {"stages": list(self.stages[:count])} | (fused if stage != "text" else {}))
-        return recipes
+    @cached_property
+    def _vector_inputs(self) -> dict[str, str]:
+        return vector_inputs(self.task, self.asked, self.asked.fusion.modalities if self.stages != ["text"] else ())
 
-    def enter(self, number: int) -> None:
-        self.stage, fusion = self.stages[number], self.asked.fusion
-        own = (
+    def inputs(self) -> dict[str, Any]:
+        return super().inputs() | {"vector_inputs": self._vector_inputs}
+
+    def stage_hyperparameters(self) -> list[dict[str, Any]]:
+        """The text stage knows nothing of features, so all variants of fusion share its checkpoint."""
+        (text,) = super().stage_hyperparameters()
+        fused = {
+            key: text.pop(key) for key in HybridSettings.model_fields.keys() - LanguageModelSettings.model_fields.keys()
+        }
+        fused |= {"catalogue": self.task.catalogue.fingerprint, "vector_inputs": self._vector_inputs}
+        return [
+            text | (fused if stage != "text" else {}) | {"stages": list(self.stages[:count])}
+            for count, stage in enumerate(self.stages, start=1)
+        ]
+
+    def create_weights(self) -> None:
+        if self.stage is None and self.settings.trains and not self.has_weights:
+            self.set_stage(0)
+        super().create_weights()
+
+    def set_stage(self, number: int) -> None:
+        super().set_stage(number)
+        self.stage = self.stages[number]
+        fusion = self.asked.fusion
+        changes = (
             fusion.model_dump(include={"epochs", "learning_rate"}, exclude_none=True) if self.stage == "fusion" else {}
         )
-        self.settings = self.asked.model_copy(update=own)
+        self.settings = self.asked.model_copy(update=changes)
         groups = self.task.train.column("group")[: fusion.examples if self.stage == "fusion" else None]
         self.train_rows = len(groups)
         if self.stage != "text" and "bi" in available(self.task, self.asked, fusion.modalities):
@@ -76,10 +98,14 @@ class HybridModel(LanguageModel):
     def _fuse(self, vectors: ItemVectors) -> Fusion:
         if not vectors.widths:
             raise self._nothing_to_fuse()
-        neutral = self.backbone.model.get_input_embeddings()(self.runner.tensor(self.encoder.answers(["."], False)[0]))
+        neutral = self.backbone.model.get_input_embeddings()(
+            self.runner.tensor(self.tokenizer.answers(["."], False)[0])
+        )
         self.fusion = fusion = Fusion(vectors, self.settings.fusion, neutral[-1].detach().float().cpu())
         fusion.to(device_of(self.settings))
-        self.dress, self.encoder.slot_tokens, self.runner.embed = fusion.dress, fusion.tokens, fusion.embed
+        self.extra_fields = fusion.extra_fields
+        self.tokenizer.slot_tokens = fusion.tokens
+        self.runner.embed = fusion.embed
         return fusion
 
     def features(self) -> list[str]:

@@ -17,18 +17,21 @@ class LowRank(torch.autograd.Function):
     def forward(
         context: Any, x: Tensor, dropped: Tensor | None, base: nn.Linear, a: Tensor, b: Tensor, scale: float
     ) -> Tensor:
-        a, b, seen = a.to(x.dtype), (b * scale).to(x.dtype), x if dropped is None else dropped
+        a = a.to(x.dtype)
+        b = (b * scale).to(x.dtype)
+        seen = x if dropped is None else dropped
         low = seen @ a.T
         context.save_for_backward(seen, low, a, b)
-        context.weight, context.scale = base.weight, scale
+        context.weight = base.weight
+        context.scale = scale
         return nn.functional.linear(x, base.weight, base.bias).addmm_(low, b.T)
 
     @staticmethod
-    def backward(context: Any, above: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         seen, low, a, b = context.saved_tensors
         needs_x, needs_dropped, _, needs_a, needs_b, _ = context.needs_input_grad
-        through = above @ b
-        to_x = above @ context.weight if needs_x else None
+        through = grad_output @ b
+        to_x = grad_output @ context.weight if needs_x else None
         if to_x is not None and not needs_dropped:
             to_x.addmm_(through, a)
         return (
@@ -36,13 +39,14 @@ class LowRank(torch.autograd.Function):
             through @ a if needs_dropped else None,
             None,
             (through.T @ seen).float() if needs_a else None,
-            (above.T @ low).float().mul_(context.scale) if needs_b else None,
+            (grad_output.T @ low).float().mul_(context.scale) if needs_b else None,
             None,
         )
 
 
 def _adapted(layer: Any, x: Tensor) -> Tensor:
-    base, dropout = layer.base_layer, layer.lora_dropout["default"]
+    base = layer.base_layer
+    dropout = layer.lora_dropout["default"]
     rows = x.flatten(0, -2).to(base.weight.dtype)
     dropped = dropout(rows) if layer.training and isinstance(dropout, nn.Dropout) and dropout.p else None
     factors = layer.lora_A["default"].weight, layer.lora_B["default"].weight

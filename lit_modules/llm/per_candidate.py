@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from datamodules.examples import Example
 from datamodules.task import Task
 from lit_modules.engine.encode import Encoded
 from lit_modules.engine.tree import shared_length
 from lit_modules.llm.hybrid import HybridModel
+from lit_modules.objectives import candidate_loss
 from lit_modules.system import Answer
 
 
@@ -33,7 +33,8 @@ class PerCandidate(HybridModel):
 
     def _branches(self, example: Example) -> list[Encoded]:
         prompts = [
-            self.task.prompt(alone(example, place), self.dress) for place in range(len(example.fields["candidates"]))
+            self.task.prompt(alone(example, place), self.extra_fields)
+            for place in range(len(example.fields["candidates"]))
         ]
         return self.encoded(self.task, prompts, [2] * len(prompts))
 
@@ -46,23 +47,26 @@ class PerCandidate(HybridModel):
             tokens = _tree_size(branches)
             if pack and size + tokens > self.runner.settings.pack_tokens:
                 yield self._margins(pack)
-                pack, size = [], 0
+                pack = []
+                size = 0
             size += tokens - (shared_length(pack[0][1][0].tokens, branches[0].tokens) if pack else 0)
             pack.append((example, branches))
         yield self._margins(pack)
 
     def _margins(self, pack: list[tuple[Example, list[Encoded]]]) -> list[tuple[Example, list[Encoded], Tensor]]:
         """The logit of yes less the logit of no."""
-        yes, no = self.encoder.pieces(("Yes", "No"), True)
-        lead = shared_length(yes, no)
-        sequences = [branch.tokens + yes[:lead] for _, branches in pack for branch in branches]
-        numbers, margins = [], []
-        for own, logits in self.runner.last_logits(sequences, [1] * len(sequences)):
-            numbers += own
-            margins.append(logits[:, yes[lead]].float() - logits[:, no[lead]].float())
-        scores = torch.cat(margins)[self.runner.tensor(numbers).argsort()].split([len(own) for _, own in pack])
+        yes, no = self.tokenizer.pieces(("Yes", "No"), True)
+        shared = shared_length(yes, no)
+        sequences = [branch.tokens + yes[:shared] for _, branches in pack for branch in branches]
+        numbers = []
+        margins = []
+        for done, logits in self.runner.last_logits(sequences, [1] * len(sequences)):
+            numbers += done
+            margins.append(logits[:, yes[shared]].float() - logits[:, no[shared]].float())
+        scores = torch.cat(margins)[self.runner.tensor(numbers).argsort()].split([len(prompts) for _, prompts in pack])
         return [
-            (example, own, score + self._affinity(example)) for (example, own), score in zip(pack, scores, strict=True)
+            (example, prompts, score + self._affinity(example))
+            for (example, prompts), score in zip(pack, scores, strict=True)
         ]
 
     def _affinity(self, example: Example) -> Tensor | float:
@@ -70,12 +74,9 @@ class PerCandidate(HybridModel):
         return self.fusion.closeness(*rows) if self.fusion else 0.0
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
-        mine, counts = self.share_of(len(examples))
-        for pack in self._scored([examples[number] for number in mine]):
-            targets = [example.fields["candidate_ids"].index(example.target) for example, _, _ in pack]
-            losses = [
-                -functional.log_softmax(own, 0)[target] for (_, _, own), target in zip(pack, targets, strict=True)
-            ]
+        shard, counts = self.share_of(len(examples))
+        for pack in self._scored([examples[number] for number in shard]):
+            losses = [candidate_loss(example, scores) for example, _, scores in pack]
             yield torch.stack(losses).sum() * counts / len(examples)
             del pack, losses  # Else their graph would last through the next pack's forward pass.
 
@@ -84,7 +85,8 @@ class PerCandidate(HybridModel):
         for pack in self._scored(examples):
             for example, branches, scores in pack:
                 answer = Answer.scored(task, example, scores.log_softmax(0).tolist())
-                answer.prompt, answer.prompt_tokens = branches[int(scores.argmax())].text, _tree_size(branches)
+                answer.prompt = branches[int(scores.argmax())].text
+                answer.prompt_tokens = _tree_size(branches)
                 answer.prompt_cut = any(branch.was_cut for branch in branches)
                 answers.append(answer)
             self.on_progress(len(pack))

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from datamodules.errors import UserError
 from datamodules.files.media import open_photo
 from datamodules.prompts import Prompt, Slot
-from lit_modules.engine.encode import Encoder
+from lit_modules.engine.encode import PromptTokenizer
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.tree import Tokens
 
@@ -28,7 +28,7 @@ def _by_head(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_m
     if not (unmasked and query.is_cpu and query.shape == key.shape):
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     scaled = query * (options.get("scaling") or query.shape[-1] ** -0.5)
-    heads = zip(*(own.flatten(0, 1).contiguous() for own in (scaled, key, value)), strict=True)
+    heads = zip(*(tensor.flatten(0, 1).contiguous() for tensor in (scaled, key, value)), strict=True)
     output = torch.stack([(queries @ keys.T).softmax(-1) @ values for queries, keys, values in heads])
     return output.unflatten(0, query.shape[:2]).transpose(1, 2).contiguous(), None
 
@@ -48,13 +48,17 @@ class Vision:
     gives photos their own positions or mask is not `flat`, and gets its processor's inputs a prompt at a time.
     """
 
-    def __init__(self, processor: Any, runner: Runner, encoder: Encoder, split_photos: bool) -> None:
-        self.processor, self.runner, self.encoder, self.model = processor, runner, encoder, runner.model
+    def __init__(self, processor: Any, runner: Runner, tokenizer: PromptTokenizer, split_photos: bool) -> None:
+        self.processor = processor
+        self.runner = runner
+        self.tokenizer = tokenizer
+        self.model = runner.model
         photos = processor.image_processor
         if hasattr(photos, "do_image_splitting") and not split_photos:
             photos.do_image_splitting = False
             photos.size = getattr(photos, "max_image_size", photos.size)  # Else it is first enlarged to be split.
-        (self.placeholder, encoder.dropped_before_slot), self.flat = self._placeholder(), True
+        self.placeholder, tokenizer.dropped_before_slot = self._placeholder()
+        self.flat = True
         self.clear()
 
     def _placeholder(self) -> tuple[str, str]:
@@ -89,9 +93,11 @@ class Vision:
             embeddings = self._embeddings(inputs) if self.flat else None
             self._tokens[slot] = ids.tolist()
             if embeddings is not None:
-                own = (embeddings != self.model.get_input_embeddings()(ids)).any(-1)
-                self._tokens[slot] = torch.where(own, -own.cumsum(0) - sum(map(len, self._rows)), ids).tolist()
-                self._rows.append(embeddings[own])
+                is_photo = (embeddings != self.model.get_input_embeddings()(ids)).any(-1)
+                self._tokens[slot] = torch.where(
+                    is_photo, -is_photo.cumsum(0) - sum(map(len, self._rows)), ids
+                ).tolist()
+                self._rows.append(embeddings[is_photo])
         return self._tokens[slot]
 
     def _embeddings(self, inputs: Any) -> Tensor | None:
@@ -105,7 +111,8 @@ class Vision:
         self.runner.switch_attention(BY_HEAD if stock == "sdpa" else stock)
         with self.model.get_decoder().register_forward_pre_hook(catch, with_kwargs=True), suppress(_Reached):
             self.model(**inputs, use_cache=False)
-        embeddings, mask = given.pop("inputs_embeds", None), given.pop("attention_mask", None)
+        embeddings = given.pop("inputs_embeds", None)
+        mask = given.pop("attention_mask", None)
         self.flat = (
             embeddings is not None
             and (mask is None or getattr(mask, "ndim", 0) == 2)
@@ -116,7 +123,7 @@ class Vision:
     def fitted(self, prompt: Prompt, limit: int) -> Prompt:
         """The latest photos that fit beside the text and an answer of `limit` tokens."""
         slots = prompt.slots()
-        room = self.encoder.max_length - limit - len(self.encoder.tokens([_without(prompt, set(slots))])[0])
+        room = self.tokenizer.max_length - limit - len(self.tokenizer.tokens([_without(prompt, set(slots))])[0])
         while slots and (room := room - len(self.tokens(slots[-1])) - 2) >= 0:  # A photo may split a token in two.
             slots.pop()
         if slots and slots == prompt.slots():
@@ -131,9 +138,9 @@ class Vision:
     def whole_inputs(self, prompt: Prompt) -> Any:
         """For a model that is not flat. Its processor would obey special tokens in product text, so they are broken."""
         safe = prompt.shortened(
-            lambda parts: tuple(part._replace(text=self.encoder.defused(part.text)) for part in parts)
+            lambda parts: tuple(part._replace(text=self.tokenizer.defused(part.text)) for part in parts)
         )
-        return self._inputs(safe.with_slots(self.encoder.text(safe), lambda slot: self.placeholder), safe.slots())
+        return self._inputs(safe.with_slots(self.tokenizer.text(safe), lambda slot: self.placeholder), safe.slots())
 
 
 def _without(prompt: Prompt, slots: set[Slot]) -> Prompt:

@@ -8,7 +8,7 @@ from seqeval.metrics import classification_report
 from sklearn.metrics import accuracy_score, f1_score
 
 from benchmarks.config import Request, resolve
-from benchmarks.scoring.metrics import Measure
+from benchmarks.scoring.measure import Measure
 from benchmarks.scoring.statistics import estimates, holm, paired
 
 

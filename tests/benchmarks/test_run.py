@@ -277,7 +277,10 @@ def test_scoring_again_and_a_metric_from_evaluate(smoke):
     Path("length/length.py").write_text(LOCAL_METRIC)
     plain, run = smoke("amasum", method="floors"), smoke("amasum", method="floors", extra_metrics=["length"])
     words = run["results"][0]["metrics"]["words"]
-    assert words["value"] == sum(len(sample["prediction"].split()) for sample in run.samples()) / 16
+    assert (
+        words["value"]
+        == sum(len(sample["prediction"].split()) for sample in run.samples() if sample["system"] == "lead") / 16
+    )
     assert words["low"] < words["value"] < words["high"]
     assert benchmarks.score(plain.folder) == plain
     assert benchmarks.score(plain.folder, extra_metrics=["length"])["results"][0]["metrics"]["words"] == words

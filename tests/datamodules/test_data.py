@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from benchmarks.config import Request, resolve
-from benchmarks.runs.run import load_data
+from benchmarks.runs.assembly import load_data
 from datamodules.errors import UserError
 from datamodules.prompts import fair_shares
 from datamodules.sources.amasum import ARCHIVE

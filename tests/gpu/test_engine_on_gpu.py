@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.speed.shape import Race, default_sizes
 from lit_modules.engine.generate import generate
 from lit_modules.engine.runner import Runner
-from lit_modules.engine.writer import Writer
+from lit_modules.engine.sequence import Sequence
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 END = 2
@@ -36,17 +36,17 @@ def test_scores_and_outputs_equal_plain_rows(model_type):
     prompts = [[5, 6, 7, *random.choices(range(3, 99), k=length)] for length in (4, 19, 70)]
     options = [[5], [5, 6], [30]]
     runner = Runner(model, default_sizes(config, model.device, model.dtype))
-    writers = [Writer(prompt, 5, lambda tokens: tokens[-1] == END, options) for prompt in prompts]
-    list(generate(runner, writers, [END]))
+    sequences = [Sequence(prompt, 5, lambda tokens: tokens[-1] == END, options) for prompt in prompts]
+    list(generate(runner, sequences, [END]))
 
     runner.use_attention(ours=False)
-    for writer in writers:
-        start = len(writer.prompt) - 1
-        for option, score in zip(options, writer.scores, strict=True):
-            steps = model(input_ids=runner.tensor([writer.prompt + option])).logits[0, start:].log_softmax(-1)
+    for sequence in sequences:
+        start = len(sequence.prompt) - 1
+        for option, score in zip(options, sequence.scores, strict=True):
+            steps = model(input_ids=runner.tensor([sequence.prompt + option])).logits[0, start:].log_softmax(-1)
             assert score == pytest.approx(steps[range(len(steps)), [*option, END]].sum().item(), abs=1e-3)
-        logits = model(input_ids=runner.tensor([writer.prompt + writer.tokens[:-1]])).logits[0, start:]
-        assert writer.tokens == logits.argmax(-1).tolist()
+        logits = model(input_ids=runner.tensor([sequence.prompt + sequence.tokens[:-1]])).logits[0, start:]
+        assert sequence.tokens == logits.argmax(-1).tolist()
 
 
 def test_writing_and_training_agree_with_transformers_and_peft():

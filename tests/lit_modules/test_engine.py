@@ -8,13 +8,13 @@ import torch
 import transformers as tf
 
 from lit_modules.engine.attention import TreeLayout
-from lit_modules.engine.cache import RowCache
+from lit_modules.engine.cache import KVCache
 from lit_modules.engine.generate import generate
 from lit_modules.engine.grammar import Cursor, trie_of
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.score import answer_losses
+from lit_modules.engine.sequence import Sequence
 from lit_modules.engine.tree import Tree, packs
-from lit_modules.engine.writer import Writer
 from lit_modules.settings import EngineSettings
 
 END = 2
@@ -99,7 +99,7 @@ def test_a_tree_holds_each_prefix_once_and_shows_a_node_only_its_ancestors(seed)
 def test_loss_and_gradients_equal_plain_rows(name):
     ours, plain = build(name), build(name)
     runner = Runner(ours, EngineSettings(pack_tokens=120))
-    assert (runner.reach > 60) == MODELS[name][1]
+    assert (runner.max_tree_length > 60) == MODELS[name][1]
     rows = prompts(9)
     rows.append(rows[0])
     answers = [[*row[-1 - number % 4 :], END] for number, row in enumerate(rows)]
@@ -124,13 +124,13 @@ def test_long_prompts_of_unequal_depth_equal_plain_rows():
 @pytest.mark.parametrize("name", MODELS)
 def test_option_scores_and_free_output_equal_plain_rows(name):
     plain, options = build(name), [[5], [5, 6], [7, 8, 9], [30]]
-    writers = [Writer(prompt, 5, ends, options) for prompt in prompts(7)]
-    assert len(list(generate(Runner(build(name), EngineSettings(pack_tokens=90)), writers, [END]))) == 7
-    for writer in writers:
+    sequences = [Sequence(prompt, 5, ends, options) for prompt in prompts(7)]
+    assert len(list(generate(Runner(build(name), EngineSettings(pack_tokens=90)), sequences, [END]))) == 7
+    for sequence in sequences:
         with torch.no_grad():
-            expected = [log_probabilities(plain, writer.prompt, [*option, END]).sum().item() for option in options]
-        assert writer.scores == pytest.approx(expected, abs=1e-4)
-        assert writer.tokens == greedy(plain, writer.prompt, 5)
+            expected = [log_probabilities(plain, sequence.prompt, [*option, END]).sum().item() for option in options]
+        assert sequence.scores == pytest.approx(expected, abs=1e-4)
+        assert sequence.tokens == greedy(plain, sequence.prompt, 5)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -138,24 +138,28 @@ def test_option_scores_and_free_output_equal_plain_rows(name):
 @pytest.mark.parametrize("shared", [0, 7])
 def test_generation_equals_greedy_generate(name, settings, shared):
     plain, rows = build(name), prompts(12, seed=1, shared=shared)
-    writers = [Writer(prompt, 8 + 3 * number, ends) for number, prompt in enumerate([*rows, rows[0]])]
-    list(generate(Runner(build(name), EngineSettings(**settings)), writers, [END]))
-    assert [writer.tokens for writer in writers] == [greedy(plain, w.prompt, w.limit) for w in writers]
+    sequences = [Sequence(prompt, 8 + 3 * number, ends) for number, prompt in enumerate([*rows, rows[0]])]
+    list(generate(Runner(build(name), EngineSettings(**settings)), sequences, [END]))
+    assert [sequence.tokens for sequence in sequences] == [greedy(plain, w.prompt, w.limit) for w in sequences]
 
 
 @pytest.mark.parametrize("rows", [3, 192])
 def test_rows_that_grow_shrink_and_replace_each_other_equal_greedy_generate(rows):
     plain, draw = build("llama"), random.Random(rows)
     sizes = [(150, 5), (140, 9), (3, 110), (70, 40), (31, 2), (32, 70), (9, 33)]
-    writers = [Writer([5, *draw.choices(range(3, 40), k=length)], limit, lambda _: False) for length, limit in sizes]
-    list(generate(Runner(build("llama"), EngineSettings(rows=rows)), writers, [END]))
-    assert [writer.tokens for writer in writers] == [greedy(plain, w.prompt, w.limit, eos_token_id=-1) for w in writers]
+    sequences = [
+        Sequence([5, *draw.choices(range(3, 40), k=length)], limit, lambda _: False) for length, limit in sizes
+    ]
+    list(generate(Runner(build("llama"), EngineSettings(rows=rows)), sequences, [END]))
+    assert [sequence.tokens for sequence in sequences] == [
+        greedy(plain, w.prompt, w.limit, eos_token_id=-1) for w in sequences
+    ]
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_cache_keeps_each_row_and_never_shows_unwritten_memory(seed):
     draw, states = random.Random(seed), list(torch.randn(4, 200, 2, 3))
-    cache, paths = RowCache(states, 5, 200), []
+    cache, paths = KVCache(states, 5, 200), []
     cache._memory.fill_(torch.nan)
     for _ in range(40):
         if len(paths) == 5 or (paths and draw.random() < 0.5):
@@ -173,8 +177,8 @@ def test_the_cache_keeps_each_row_and_never_shows_unwritten_memory(seed):
 
 
 def test_a_draft_goes_on_from_the_longest_match_and_holds_no_virtual_token():
-    def draft(prompt, tokens, boldness):
-        return Writer(prompt, 99, ends, tokens=tokens).draft(boldness)
+    def draft(prompt, tokens, draft_ratio):
+        return Sequence(prompt, 99, ends, tokens=tokens).draft(draft_ratio)
 
     assert draft([4, 5, 6, 7, 8, 9, 6, 3], [4, 5, 6], 1) == [7, 8, 9]
     assert draft([4, 5, 6, 7, 8, 9, 6, 3], [6], 1) == [3]
@@ -194,7 +198,7 @@ def test_generation_reads_from_the_device_once_a_pass_however_many_rows_there_ar
     runner, calls = Runner(build("llama"), EngineSettings()), []
     runner.model.register_forward_hook(lambda *_: calls.append(1))
     with Reads() as reads:
-        list(generate(runner, [Writer(prompt, 20, lambda _: False) for prompt in prompts(30)], [END]))
+        list(generate(runner, [Sequence(prompt, 20, lambda _: False) for prompt in prompts(30)], [END]))
     assert 10 < reads.count <= len(calls)
 
 
@@ -203,9 +207,9 @@ def test_output_that_follows_an_option_needs_no_decoding_step():
     expected = greedy(model, prompt, 5)
     runner, calls = Runner(model, EngineSettings()), []
     model.register_forward_hook(lambda *_: calls.append(1))
-    writer = Writer(prompt, 5, ends, [[3, 3], expected[:4]])
-    list(generate(runner, [writer], [END]))
-    assert (writer.tokens, len(calls)) == (expected, 2)  # The shared prefix, then the tree.
+    sequence = Sequence(prompt, 5, ends, [[3, 3], expected[:4]])
+    list(generate(runner, [sequence], [END]))
+    assert (sequence.tokens, len(calls)) == (expected, 2)  # The shared prefix, then the tree.
 
 
 def test_drafts_save_passes_on_output_that_repeats():
@@ -215,10 +219,10 @@ def test_drafts_save_passes_on_output_that_repeats():
         model = tf.LlamaForCausalLM(tf.LlamaConfig(**GROUPED | {"initializer_range": 0.02})).eval()
         runner, calls = Runner(model, EngineSettings(drafts=drafts)), []
         model.register_forward_hook(lambda *_, calls=calls: calls.append(1))
-        writers = [Writer(prompt, 90, lambda _: False) for prompt in prompts(3)]
-        list(generate(runner, writers, [END]))
+        sequences = [Sequence(prompt, 90, lambda _: False) for prompt in prompts(3)]
+        list(generate(runner, sequences, [END]))
         passes.append(len(calls))
-        outputs.append([writer.tokens for writer in writers])
+        outputs.append([sequence.tokens for sequence in sequences])
     assert outputs[0] == outputs[1]
     assert passes[1] < passes[0] * 0.7
 
@@ -236,28 +240,28 @@ def test_constrained_output_equals_generate_with_allowed_tokens(name):
         answers = [start + pieces["open"] + pieces[piece] for start in answers for piece in "abcd"]
 
     plain, runner = build(name), Runner(build(name), EngineSettings(rows=4))
-    writers = [Writer(prompt, 16, ends, cursor=Cursor.start(trie_after)) for prompt in prompts(8)]
-    list(generate(runner, writers, [END]))
-    twins = [writer.held_to_format() for writer in writers]
-    list(generate(runner, twins, [END]))
-    for writer, twin in zip(writers, twins, strict=True):
+    sequences = [Sequence(prompt, 16, ends, cursor=Cursor.start(trie_after)) for prompt in prompts(8)]
+    list(generate(runner, sequences, [END]))
+    copies = [sequence.constrained_copy() for sequence in sequences]
+    list(generate(runner, copies, [END]))
+    for sequence, copy in zip(sequences, copies, strict=True):
 
-        def allowed(_, ids, start=len(writer.prompt)):  # noqa: B008
+        def allowed(_, ids, start=len(sequence.prompt)):  # noqa: B008
             written = ids[start:].tolist()
             return [[*answer, END][len(written)] for answer in answers if answer[: len(written)] == written]
 
-        assert writer.tokens == greedy(plain, writer.prompt, 16)
-        assert [*twin.tokens, END] == greedy(plain, writer.prompt, 16, prefix_allowed_tokens_fn=allowed)
-    assert len({tuple(twin.tokens) for twin in twins}) > 1
+        assert sequence.tokens == greedy(plain, sequence.prompt, 16)
+        assert [*copy.tokens, END] == greedy(plain, sequence.prompt, 16, prefix_allowed_tokens_fn=allowed)
+    assert len({tuple(copy.tokens) for copy in copies}) > 1
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom, alibi"])
 def test_a_generation_config_that_samples_is_ignored(name):
     model = build(name)
     model.generation_config = tf.GenerationConfig(do_sample=True, temperature=5.0, repetition_penalty=3.0)
-    writers = [Writer(prompt, 12, ends) for prompt in prompts(4)]
-    list(generate(Runner(model, EngineSettings()), writers, [END]))
-    assert [writer.tokens for writer in writers] == [greedy(build(name), w.prompt, 12) for w in writers]
+    sequences = [Sequence(prompt, 12, ends) for prompt in prompts(4)]
+    list(generate(Runner(model, EngineSettings()), sequences, [END]))
+    assert [sequence.tokens for sequence in sequences] == [greedy(build(name), w.prompt, 12) for w in sequences]
 
 
 def test_changing_one_example_leaves_its_pack_mate_alone():
@@ -312,6 +316,6 @@ def test_a_model_whose_own_batches_differ_gives_its_single_rows(config):
     model = tf.AutoModelForCausalLM.from_config(config).eval()
     rows = [[5, 6, 7], [8, 9, 10], *prompts(2)]
     expected = [greedy(model, row, 6) for row in rows]
-    writers = [Writer(row, 6, ends) for row in rows]
-    list(generate(Runner(model, EngineSettings()), writers, [END]))
-    assert [writer.tokens for writer in writers] == expected
+    sequences = [Sequence(row, 6, ends) for row in rows]
+    list(generate(Runner(model, EngineSettings()), sequences, [END]))
+    assert [sequence.tokens for sequence in sequences] == expected

@@ -12,9 +12,9 @@ from lit_modules.features import encoders, lightgcn, vectors
 from lit_modules.features.slots import SlotAttention
 from lit_modules.features.sparse import as_tensor
 from lit_modules.pretrained import locate
-from lit_modules.settings import SystemSettings
+from lit_modules.settings import ItemVectorSettings
 
-SETTINGS = SystemSettings(method="", module="", dtype="float32", device="cpu")
+SETTINGS = ItemVectorSettings(method="features", module="", dtype="float32", device="cpu")
 SIZE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 

@@ -111,7 +111,7 @@ def test_per_candidate_scores_are_those_of_plain_peft_on_the_same_embeddings(smo
 def test_per_candidate_ignores_order_and_packing_and_grows_linearly(planned):
     run = planned("bundles", method="per-candidate", candidates=200, limit=1)
     system, task = run.system, run.data.tasks["bundles"]
-    system.enter(1)
+    system.set_stage(1)
     system.start_learning()
     system.fusion.affinity.weights.data.normal_(std=0.01)
     (example,) = task.test.take([0])
@@ -238,7 +238,7 @@ def test_training_on_every_question_still_leaves_bundles_for_the_graph(smoke):
 
 def test_the_affinity_by_hand(planned):
     system = planned("bundles", method="per-candidate", fusion={"modalities": ["text", "ui"]}).system
-    system.enter(1)
+    system.set_stage(1)
     system.start_learning()
     system.fusion.affinity.weights.data = weights = torch.arange(1.0, 5)
     table = system.fusion.vectors["ui"]

@@ -5,7 +5,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lit_modules.learner import learning_rate, token_weights
+from lit_modules.learner import rate_factor
+from lit_modules.objectives import token_weights
 from lit_modules.pretrained import locate
 
 
@@ -114,7 +115,7 @@ def test_the_paper_profile_trains_an_8_bit_model(planned, monkeypatch):
     layer = run.system.backbone.model.model.layers[0].mlp.up_proj
     before = layer.weight.data.clone()
     losses = [row["train/loss"] for row in run.carry_out()["card"]["history"] if "train/loss" in row]
-    assert run.system.runner.reach > 1500
+    assert run.system.runner.max_tree_length > 1500
     assert before.dtype == torch.int8
     assert torch.equal(layer.weight.data, before)
     assert len(losses) == 6
@@ -128,5 +129,5 @@ def test_each_task_of_a_mix_counts_by_its_examples(planned):
 
 
 def test_the_rate_warms_up_and_follows_a_cosine(planned):
-    settings = planned(learning_rate=1.0, warmup=0.2).settings
-    assert [learning_rate(settings, step, 10) for step in (0, 1, 2, 6)] == pytest.approx([0.5, 1, 1, 0.5])
+    settings = planned(warmup=0.2).settings
+    assert [rate_factor(settings, step, 10) for step in (0, 1, 2, 6)] == pytest.approx([0.5, 1, 1, 0.5])

@@ -162,7 +162,7 @@ def test_tuned_fits_its_weights_on_validation_examples(smoke, planned):
 
 
 def test_learning_from_validation_touches_no_other_split(planned):
-    from benchmarks.runs.run import load_data
+    from benchmarks.runs.assembly import load_data
 
     task = load_data(planned().settings, learn_from="validation").tasks["esci"]
     assert {example.id for example in task.train} <= set(task.pools["validation"]["id"])

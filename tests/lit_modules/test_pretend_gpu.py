@@ -33,9 +33,9 @@ def gpu():
 
 def task_for(method):
     entry = built_in()["methods"][method]
-    if entry.get("only_for") == "ranking" or method.endswith("vst"):
+    if entry["module"].endswith("Reranker") or method.endswith("vst"):
         return {"task": "rerank", **ITEMS, "summaries": {"max_new_tokens": 2}}
-    if any(part in entry["module"] for part in ("bundlers", "hybrid", "per_candidate")):
+    if any(part in entry["module"] for part in ("bundlers", "hybrid", "per_candidate", "sasrec")):
         return {"task": "bundles", **ITEMS}
     return {"task": "descriptions" if method == "t5" else "esci"}
 

@@ -12,8 +12,8 @@ from sklearn.metrics import ndcg_score
 import benchmarks
 from benchmarks import UserError
 from datamodules.files.cache import write_checked
-from lit_modules.baselines.chat_client import ChatClient
-from lit_modules.baselines.logprobs import option_scores
+from lit_modules.backends.chat_client import ChatClient
+from lit_modules.backends.logprobs import option_scores
 from lit_modules.settings import Endpoint, RequestSettings
 
 REQUEST = {"model": "big", "messages": [{"role": "user", "content": "Judge it."}]}

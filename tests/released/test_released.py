@@ -40,9 +40,9 @@ def test_the_fixtures_name_no_machine():
 
 
 @pytest.mark.parametrize("name", ANSWERS)
-def test_a_run_keeps_its_name_and_is_compared_scored_and_reused(name):
+def test_a_run_is_found_again_compared_scored_and_reused(name):
     run = stored(name)
-    assert default_folder(Results(STORED / ANSWERS[name]["folder"]).settings).name == run.folder.name
+    assert default_folder(run.settings).name == run.folder.name
     (entries,) = benchmarks.compare([run.folder]).entries.values()
     compared = sorted(entry.headline["value"] for entry in entries)
     headlines = [next(iter(result["metrics"].values())) for result in run["results"]]

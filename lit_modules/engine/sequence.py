@@ -1,7 +1,8 @@
 """One answer while it is being written: what it takes next, when it stops, and what it expects to come."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle, islice, takewhile
 
@@ -10,16 +11,17 @@ from torch import Tensor
 from lit_modules.engine.grammar import Cursor
 from lit_modules.engine.tree import Tokens
 
-LONGEST_MATCH, LONGEST_DRAFT = 8, 6
+LONGEST_MATCH = 8
+LONGEST_DRAFT = 6
 
 
 @dataclass(eq=False)
-class Writer:
+class Sequence:
     prompt: Tokens
     limit: int
     is_over: Callable[[Tokens], bool]
     """Whether the last token ends the answer."""
-    options: Sequence[Tokens] = ()
+    options: abc.Sequence[Tokens] = ()
     """Whole answers to be scored."""
     cursor: Cursor | None = None
     """The last place at which the answer was legal."""
@@ -47,7 +49,8 @@ class Writer:
 
     def push(self, token: int) -> None:
         if self.cursor and self.legal == len(self.tokens) and token in self.cursor.allowed:
-            self.cursor, self.legal = self.cursor.after(token), self.legal + 1
+            self.cursor = self.cursor.after(token)
+            self.legal = self.legal + 1
         self.tokens.append(token)
         if self.constrained:
             self._skip_forced()
@@ -57,13 +60,14 @@ class Writer:
     def _skip_forced(self) -> None:
         assert self.cursor
         for token in self.cursor.forced():
-            self.cursor, self.legal = self.cursor.after(token), self.legal + 1
+            self.cursor = self.cursor.after(token)
+            self.legal = self.legal + 1
             self.tokens.append(token)
         self.ended = not self.cursor.allowed
 
-    def held_to_format(self) -> "Writer":
-        """The constrained twin of a free answer. The two agree up to the first illegal token."""
-        twin = Writer(
+    def constrained_copy(self) -> "Sequence":
+        """The constrained copy of a free answer. The two agree up to the first illegal token."""
+        copy = Sequence(
             self.prompt,
             self.limit,
             self.is_over,
@@ -73,25 +77,26 @@ class Writer:
             self.tokens[: self.legal],
             self.legal,
         )
-        twin._skip_forced()
-        return twin
+        copy._skip_forced()
+        return copy
 
-    def draft(self, boldness: float) -> Tokens:
+    def draft(self, draft_ratio: float) -> Tokens:
         """A guess at the next tokens. A wrong guess costs time and never changes the answer."""
         if self.constrained:
             return []
         on_format = self.cursor and self.legal == len(self.tokens)
-        guess = self.cursor.forced() if self.cursor and on_format else self._copied(boldness)
+        guess = self.cursor.forced() if self.cursor and on_format else self._copied(draft_ratio)
         return guess[: min(LONGEST_DRAFT, self.limit - len(self.tokens) - 1)]
 
-    def _copied(self, boldness: float) -> Tokens:
-        """What followed the last tokens before: `boldness` tokens for each one that matches."""
+    def _copied(self, draft_ratio: float) -> Tokens:
+        """What followed the last tokens before: `draft_ratio` tokens for each one that matches."""
         if not self.tokens:
             return []
         tokens = self.prompt + self.tokens
         self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
         matched = after = 0
         while matched < LONGEST_MATCH and (start := self._text.rfind(self._text[-matched - 1 :], 0, -1)) >= 0:
-            matched, after = matched + 1, start + matched + 1
-        following = islice(cycle(tokens[after : after + LONGEST_DRAFT]), min(LONGEST_DRAFT, int(matched * boldness)))
+            matched += 1
+            after = start + matched
+        following = islice(cycle(tokens[after : after + LONGEST_DRAFT]), min(LONGEST_DRAFT, int(matched * draft_ratio)))
         return list(takewhile(lambda token: token >= 0, following))  # A model never writes a virtual token.

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NotRequired, TypedDict
 
-from lit_modules.baselines.logprobs import Position, answer_positions
+from lit_modules.backends.logprobs import Position, answer_positions
 from lit_modules.thoughts import starts_inside_a_thought, without_thoughts
 
 CUT_OFF = ("length", "model_length", "max_tokens")

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment, TorchElasticEnvironment
-from torch import distributed
+from torch import distributed as dist
 
 from datamodules.errors import UserError
 from lit_modules import slurm
@@ -53,7 +53,7 @@ def joined(settings: SystemSettings) -> Iterator[None]:
     if on_gpu := device_of(settings).type == "cuda":
         torch.cuda.set_device(_gpu_index(cluster, settings))
     from_environment = {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-    distributed.init_process_group(
+    dist.init_process_group(
         "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
         init_method="env://" if from_environment else f"tcp://{cluster.main_address}:{cluster.main_port}",
         rank=cluster.node_rank() * settings.devices + cluster.local_rank(),
@@ -61,42 +61,42 @@ def joined(settings: SystemSettings) -> Iterator[None]:
         timeout=LONGEST_WAIT,
     )
     yield
-    distributed.destroy_process_group()
+    dist.destroy_process_group()
 
 
-def size() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def rank() -> int:
-    return distributed.get_rank() if distributed.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
-def own(things: Sequence[Value]) -> Sequence[Value]:
-    return things[rank() :: size()]
+def shard(things: Sequence[Value]) -> Sequence[Value]:
+    return things[rank() :: world_size()]
 
 
-def from_first(compute: Callable[[], Value]) -> Value:
+def broadcast(compute: Callable[[], Value]) -> Value:
     """Only the first process computes it. All wait for it, and get it."""
     box = [compute() if rank() == 0 else None]
-    if size() > 1:
-        distributed.broadcast_object_list(box)
+    if world_size() > 1:
+        dist.broadcast_object_list(box)
     return box[0]  # type: ignore[return-value]
 
 
-def gathered(value: Value) -> list[Value]:
+def gather(value: Value) -> list[Value]:
     """Every process's value in the first, and none in the others."""
-    values = [value] * size() if rank() == 0 else []
-    if size() > 1:
-        distributed.gather_object(value, values or None)
+    values = [value] * world_size() if rank() == 0 else []
+    if world_size() > 1:
+        dist.gather_object(value, values or None)
     return values
 
 
 @contextmanager
-def first_then_others() -> Iterator[None]:
+def rank_zero_first() -> Iterator[None]:
     """The first process fills the caches that the others then read."""
     if rank():
-        from_first(int)
+        broadcast(int)
     yield
     if not rank():
-        from_first(int)
+        broadcast(int)

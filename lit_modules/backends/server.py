@@ -1,6 +1,6 @@
 """The methods that train nothing, on a model behind an OpenAI-compatible server."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,11 +10,12 @@ from datamodules.examples import Example
 from datamodules.files.media import data_url, open_photo
 from datamodules.prompts import MARK, Prompt, Slot, cut
 from datamodules.task import Task
-from lit_modules.baselines.chat_client import ChatClient, Request
-from lit_modules.baselines.logprobs import option_scores
-from lit_modules.baselines.replies import Reply, cut_off_in_thought
+from lit_modules.backends.chat_client import ChatClient, Request
+from lit_modules.backends.logprobs import option_scores
+from lit_modules.backends.replies import Reply, cut_off_in_thought
 from lit_modules.features.summaries import needed_items
-from lit_modules.system import Answer, System
+from lit_modules.settings import LanguageModelSettings
+from lit_modules.system import Answer
 
 CHARACTERS_PER_TOKEN = 4
 """An estimate, since the server's tokenizer is unknown."""
@@ -41,8 +42,10 @@ class ServerAnswer(Answer):
     """Whether a content filter or the model refused the request."""
 
 
-class ApiModel(System):
-    needs_model = False
+class Server:
+    def __init__(self, settings: LanguageModelSettings, on_progress: Callable[[int], None]) -> None:
+        self.settings = settings
+        self.on_progress = on_progress
 
     @cached_property
     def client(self) -> ChatClient:
@@ -50,14 +53,16 @@ class ApiModel(System):
 
     def _asked(self, task: Task, example: Example) -> tuple[Prompt, int, bool]:
         """The prompt, its answer's limit, and whether it was cut."""
-        whole, budget = task.prompt(example), task.settings.text_tokens or self.settings.max_length
+        whole = task.prompt(example)
+        budget = task.settings.text_tokens or self.settings.max_length
         prompt = whole.shortened(partial(cut, budget=budget, token_ends=_token_ends, each=task.settings.field_tokens))
         # No token is shorter than a byte, so any legal answer fits.
         longest = task.format.longest(example.fields, lambda pieces, first: max(len(p.encode()) for p in pieces))
         return prompt, max(longest + 1, task.settings.max_new_tokens), prompt != whole
 
     def _request(self, prompt: Prompt, limit: int) -> Request:
-        params, slots = self.settings.endpoint.params, iter(prompt.slots())
+        params = self.settings.endpoint.params
+        slots = iter(prompt.slots())
         ours = {"temperature": 0} | ({} if "max_completion_tokens" in params else {"max_tokens": limit})
         turns = [
             {**turn, "content": _content(turn["content"], slots)} if prompt.slots() else turn
@@ -70,7 +75,8 @@ class ApiModel(System):
         def ask(prompt: Prompt, limit: int) -> Reply:
             return self.client.reply(self._request(prompt, limit), with_logprobs)
 
-        asked, pool = list(zip(prompts, limits, strict=True)), ThreadPoolExecutor(self.settings.requests.concurrency)
+        asked = list(zip(prompts, limits, strict=True))
+        pool = ThreadPoolExecutor(self.settings.requests.concurrency)
         self.client  # noqa: B018  Made once, before the threads need it.
         try:
             futures = {pair: pool.submit(ask, *pair) for pair in dict.fromkeys(asked)}
@@ -89,11 +95,11 @@ class ApiModel(System):
     def reply(self, prompts: Sequence[Prompt], limit: int) -> list[str]:
         return [reply["text"].strip() for reply in self._replies(prompts, [limit] * len(prompts))]
 
-    def plan(self) -> str:
+    def plan(self, tasks: Collection[Task]) -> str:
         total = prompt_tokens = 0
         output_tokens: float = 0
         unpaid = set()
-        for task in self.tasks.values():
+        for task in tasks:
             for example in task.test:
                 prompt, limit, _ = self._asked(task, example)
                 request = self._request(prompt, limit)
@@ -103,7 +109,7 @@ class ApiModel(System):
                     prompt_tokens += sum(len(_token_ends(turn["content"])) for turn in prompt.messages())
                     output_tokens += request.get("max_tokens") or request.get("max_completion_tokens") or float("inf")
         outputs = "no limit on" if output_tokens == float("inf") else f"at most {output_tokens:,}"
-        unseen = sum(len(items) for task in self.tasks.values() for items in needed_items(task, task.test).values())
+        unseen = sum(len(items) for task in tasks for items in needed_items(task, task.test).values())
         more = f" Photos and summaries of {unseen:,} items come on top, unless cached." if unseen else ""
         return (
             f"{len(unpaid):,} requests to {self.settings.endpoint.url} ({total - len(unpaid):,} more are cached): "

@@ -10,8 +10,8 @@ from typing import Any
 from datamodules.errors import UserError, first_line
 from datamodules.files.cache import cache_folder, read_checked, write_checked
 from datamodules.hashing import digest
-from lit_modules.baselines import server_errors
-from lit_modules.baselines.replies import NoAnswer, Reply, blocked_reply, read_reply
+from lit_modules.backends import server_errors
+from lit_modules.backends.replies import NoAnswer, Reply, blocked_reply, read_reply
 from lit_modules.settings import Endpoint, RequestSettings
 from lit_modules.thoughts import without_thoughts
 
@@ -25,7 +25,8 @@ class ChatClient:
     def __init__(self, endpoint: Endpoint, settings: RequestSettings) -> None:
         from openai import OpenAI
 
-        self.endpoint, self.settings = endpoint, settings
+        self.endpoint = endpoint
+        self.settings = settings
         self._key = os.environ.get(endpoint.key_env, "").strip()
         # The client itself waits out Retry-After, and backs off after a 429, a 5xx or a time-out.
         self._client = OpenAI(
@@ -35,7 +36,8 @@ class ChatClient:
             timeout=settings.timeout,
         )
         self._cache = cache_folder("replies")
-        self._turn, self._next_start = threading.Lock(), 0.0
+        self._turn = threading.Lock()
+        self._next_start = 0.0
         self._top_logprobs: int | None = None
         """How many the server has been found to accept."""
 
