@@ -95,7 +95,11 @@ def workers(parallel: int | None, cluster: str | None, settings: RunSettings) ->
         raise UserError("--parallel must be at least 1.")
     gpus = torch.cuda.device_count() if settings.device != "cpu" else 0
     if cluster:
-        with variables_set({"RAY_USAGE_STATS_ENABLED": "0"}), _on_ray(cluster, parallel, settings) as on_ray:
+        variables = {"RAY_USAGE_STATS_ENABLED": "0"}
+        if cluster.startswith(("127.0.0.1:", "localhost:")):
+            # Ray would otherwise look for a route to a public address, and use that interface instead.
+            variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        with variables_set(variables), _on_ray(cluster, parallel, settings) as on_ray:
             yield on_ray
     elif parallel or gpus // settings.devices > 1:
         yield _local(parallel or gpus // settings.devices, gpus, settings.devices)

@@ -3,6 +3,7 @@ import os
 import re
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +12,14 @@ import torch
 from datamodules.bundle_splits import cold_split
 from datamodules.catalogue import Catalogue, incidence_of, terms
 from datamodules.errors import UserError
+from datamodules.examples import Example
 from datamodules.files.media import MediaFiles
 from datamodules.formats.items import Choice
+from datamodules.settings import FormatSettings
 from datamodules.sources import bundle_files
+from datamodules.sources.questions import item_fields
+from lit_modules.baselines.item_floors import TfIdf
+from lit_modules.settings import FloorSettings
 
 
 def lines(folder, *names):
@@ -250,9 +256,16 @@ def test_tf_idf_on_real_questions(shared, name, documented):
     titles = sorted({title for own in questions for title in own["seeds"] + own["candidates"]})
     nothing = MediaFiles([], [], Path())
     catalogue = Catalogue(titles, titles, nothing, nothing, incidence_of([], len(titles)), [], histories=False)
+    task = SimpleNamespace(
+        name=name,
+        catalogue=catalogue,
+        format=Choice([]),
+        settings=SimpleNamespace(format=FormatSettings(kind="choice")),
+    )
+    floor = TfIdf("tf-idf", FloorSettings(method="floors", module=""), {name: task})
     hits = 0
-    for own in questions:
-        seeds, candidates = (catalogue.tfidf[catalogue.rows(own[key])] for key in ("seeds", "candidates"))
-        fields = {"context": own["seeds"], "candidates": own["candidates"], "candidate_ids": own["candidates"]}
-        hits += Choice([]).from_scores(fields, candidates @ seeds.sum(0)) == own["candidates"][own["answer"]]
+    for question in questions:
+        fields = item_fields(catalogue, catalogue.rows(question["seeds"]), catalogue.rows(question["candidates"]))
+        (answer,) = floor.answer(task, [Example(task=name, id="", group="", fields=fields, target=None)])
+        hits += answer.prediction == question["candidates"][question["answer"]]
     assert hits / len(questions) == pytest.approx(documented, abs=0.01)

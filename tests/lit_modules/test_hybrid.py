@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import benchmarks
+from benchmarks.runs.explain import OPENING
 from benchmarks.runs.reopen import reopened
 from datamodules.prompts import Slot
 from lit_modules.bundlers.base import Sets, set_loss
@@ -170,7 +171,8 @@ def test_explain_asks_with_the_feature_tokens_in_view(smoke, cli):
     told = benchmarks.explain(run, sample["id"])
     assert told["prompt"].startswith(sample["prompt"] + "Yes")
     assert f"<fused {sample['prediction']}>" in told["prompt"]
-    assert told["explanation"]
+    assert told["explanation"].removeprefix(OPENING).strip()
+    assert benchmarks.explain(run, sample["id"], "Is it red?")["explanation"] != told["explanation"]
     status, _, error = cli("explain", run.folder, "--id", "nothing")
     assert (status, "no question with the id" in error) == (2, True)
 

@@ -152,6 +152,7 @@ def test_a_blocked_row_is_invalid_and_stays_in_the_denominator(run):
     results = run(lambda number, _: completion(LABELS[number % 4]) if number else blocked)
     (result,) = results["results"]
     assert (result["n"], result["metrics"]["valid_ratio"]["value"]) == (5, 0.8)
+    assert result["blocked"] == 1
     assert [sample["inputs"]["title"] for sample in results.samples() if sample["blocked"]] == ["item0"]
 
 

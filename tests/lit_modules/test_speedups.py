@@ -42,10 +42,13 @@ def test_fused_lora_gives_pefts_loss_and_gradients(dropout):
 
 @torch.no_grad()
 def test_prepacked_weights_give_the_same_logits_also_when_tied():
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("this CPU has no bfloat16 kernels")
     model = LlamaForCausalLM(LlamaConfig(**SMALL, tie_word_embeddings=True)).bfloat16()
     before = model(IDS).logits
     prepack(model)
     prepack(model)
+    assert not model.lm_head.weight.numel()
     torch.testing.assert_close(model(IDS).logits, before, atol=0.01, rtol=0.02)
 
 
