@@ -8,6 +8,15 @@ defaults:
 # What a task of your own gets unless it says otherwise.
 kinds:
   label: {metrics: [micro_f1, macro_f1], floors: [majority, random]}
+  labels: {metrics: [micro_f1, macro_f1], floors: [majority]}
+  grade:
+    source: datamodules.sources.relevance:EsciGrades
+    metrics: [ndcg@10, spearman, mrr]
+    floors: [bm25, random]
+  attributes:
+    source: datamodules.sources.attributes:ProductAttributes
+    metrics: [f1, precision, recall, invented_values]
+    floors: [dictionary]
   tags: {metrics: [f1, precision, recall], floors: [frequent-tag]}
   text: {metrics: [rouge1, rougeL], floors: [copy-input, constant], max_new_tokens: 128}
 
@@ -73,6 +82,50 @@ tasks:
     metrics: [rouge1, rougeL, invented_numbers]
     floors: [copy-bullets, constant]
     max_new_tokens: 512
+
+  relevance:
+    about: How relevant is a product to a query? Grades are numbers, or labels with gains.
+    format: {kind: grade}
+    prompt:
+      instruction: You are an e-commerce expert. Grade how relevant a product is to a shopper's query.
+      list_labels: true
+      input: ["Query: {query}", "Product: {title}"]
+      keep: [query]
+      cue: "Grade:"
+
+  categories:
+    about: Where in the shop's taxonomy does a product belong?
+    source: datamodules.sources.categories:Categories
+    format: {kind: label}
+    prompt:
+      instruction: You are an e-commerce expert. Name the product's category.
+      list_labels: true
+      input: ["Title: {title}", "Brand: {brand}", "Description: {description}"]
+      cue: "Category:"
+    floors: [majority]
+
+  matching:
+    about: Are two records the same product?
+    source: datamodules.sources.matching:Matching
+    format: {kind: label, labels: [same, different], positive: same}
+    prompt:
+      instruction: >-
+        You are an e-commerce expert. Do the records A and B describe the same product? Answer same or different.
+      input: ["A *: {left_*}", "B *: {right_*}"] # A line is repeated for each pair of columns.
+    metrics: [f1, precision, recall]
+    floors: [random]
+    max_new_tokens: 4
+
+  attributes:
+    about: Which values of which attributes does a product's title give?
+    format: {kind: attributes}
+    prompt:
+      instruction: >-
+        You are an e-commerce expert. Give the product's attributes as a JSON object.
+        Copy each value from the title, and leave out an attribute that it does not give.
+      list_labels: true
+      input: ["Title: {title}", "Category: {category}"]
+      cue: "Attributes:"
 
   bundles: &bundles
     about: Which candidate completes a bundle? For any folder in the layout of POG and Spotify.
@@ -163,12 +216,13 @@ methods:
     module: lit_modules.llm.module:LanguageModel
     learns: false
   few-shot:
-    about: The same, after four worked examples from the training set.
+    about: The same, after the four training examples that are most like the question.
     module: lit_modules.llm.module:LanguageModel
     learns: false
     shots: 4
+    shots_by: nearest
   bert:
-    about: Fine-tune an encoder to classify (esci, queryner).
+    about: Fine-tune an encoder to give labels or tags, by the paper's recipe.
     module: lit_modules.baselines.encoder:Classifier
   t5:
     about: Fine-tune an encoder-decoder to write (amasum, descriptions).
@@ -339,6 +393,10 @@ profiles:
           lora: {epochs: 3, learning_rate: 2.0e-3, lora: {alpha: 32}} # Chosen on the validation set.
       amasum: {train_size: 400, limit: 200, text_tokens: 224, max_new_tokens: 64}
       descriptions: {train_size: 400, limit: 200, text_tokens: 192, max_new_tokens: 128, prefer_support: 0.4}
+      relevance: {limit: 2000, text_tokens: 64}
+      categories: {limit: 2000, text_tokens: 64}
+      matching: {limit: 2500, validation_size: 500, text_tokens: 160, field_tokens: 40}
+      attributes: {limit: 500, text_tokens: 96}
       bundles: &quick-bundles {method: per-candidate, train_size: 1024, limit: 1000, field_tokens: 28}
       pog: *quick-bundles
       pog_dense: *quick-bundles
@@ -384,6 +442,7 @@ profiles:
     about: Llama-2-7B in 8 bits on the official data, with the paper's settings. Needs a GPU.
     model: meta-llama/Llama-2-7b-hf
     data: official
+    shots_by: seeded
     needs_gpu: true
     load_in_8bit: true
     dtype: bfloat16

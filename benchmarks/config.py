@@ -12,7 +12,7 @@ from benchmarks.overrides import checkpoint_overrides
 from benchmarks.settings import RunSettings, run_settings
 from datamodules.errors import UserError, unknown
 from datamodules.section import Use
-from datamodules.settings import FormatSettings, TaskSettings
+from datamodules.settings import TaskSettings
 from lit_modules import methods
 from lit_modules.adapters.card import Card, read_card
 from lit_modules.settings import Endpoint, LanguageModelSettings, PredictionSettings, TrainingSettings
@@ -212,10 +212,12 @@ def _without_search(asked: Layer) -> Layer:
 
 def _task_settings(values: Layer, metrics_chosen: bool) -> TaskSettings:
     kind = values["format"].get("kind") if isinstance(values.get("format"), dict) else None
-    paths = {key: _absolute(values[key]) for key in ("photos", "catalogue") if values.get(key)}
+    paths = {key: _absolute(values[key]) for key in ("photos", "catalogue", "queries") if values.get(key)}
     if values.get("data", "demo") not in ("demo", "official"):
         paths["data"] = _absolute(values["data"])
-    settings = _with_labels(validated(TaskSettings, merged(built_in()["kinds"].get(str(kind), {}), values, paths)))
+    settings = _completed(validated(TaskSettings, merged(built_in()["kinds"].get(str(kind), {}), values, paths)))
+    if settings.gains and settings.format.kind != "grade" and not settings.label_gains:
+        raise UserError(f"`gains` must have a number for each label: {', '.join(settings.format.labels[:50])}.")
     if not metrics_chosen:
         settings = settings.model_copy(update={"metrics": _telling_metrics(settings)})
     if "split" in values or not Path(settings.data).is_file():
@@ -235,16 +237,13 @@ def _telling_metrics(task: TaskSettings) -> list[str]:
     return [name for name in task.metrics if name not in trivial] or task.metrics
 
 
-def _with_labels(settings: TaskSettings) -> TaskSettings:
-    """A task that lists no labels has those of its table."""
-    if settings.format.labels or settings.format.kind not in ("label", "tags"):
+def _completed(settings: TaskSettings) -> TaskSettings:
+    """A task that lists no labels has those of its table, and likewise for grades and paired fields."""
+    if not settings.is_open:
         return settings
-    if not Path(settings.data).is_file():
-        raise UserError("This task lists no format.labels. List them, or give it a table with --data FILE.")
-    from datamodules.sources.choose import table_layout
+    from datamodules.sources.choose import open_settings
 
-    found = {"kind": settings.format.kind, "labels": table_layout(settings).labels_in(Path(settings.data))}
-    return settings.model_copy(update={"format": validated(FormatSettings, found, "format.")})
+    return validated(TaskSettings, merged(settings.model_dump(exclude_unset=True), open_settings(settings)))
 
 
 def _default_method(request: Request, task: str) -> str:

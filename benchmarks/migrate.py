@@ -29,7 +29,9 @@ def read_config(path: Path) -> Layer:
             if method.get("module") == LANGUAGE_MODEL:
                 method["module"] = RERANKER
     earlier = [name for name, task in tasks.items() if isinstance(task, dict) and "data_version" not in task]
-    return merged(config, {"tasks": {name: {"data_version": 1, "max_left_out": 1} for name in earlier}})
+    return merged(
+        config, {"tasks": {name: {"data_version": 1, "max_left_out": 1, "shots_by": "seeded"} for name in earlier}}
+    )
 
 
 def card_prompt(card: Card, task: str) -> Layer:

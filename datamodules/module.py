@@ -13,7 +13,7 @@ import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from datamodules import splits
+from datamodules import neighbours, splits
 from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.settings import TaskSettings
@@ -104,7 +104,11 @@ class ShopDataModule(LightningDataModule):
                 validation_size = 0 if self.learn_from == "validation" else task.settings.validation_size
                 task.load(splits.sample(pool, share, self.seed, task.settings.prefer_support), validation_size, scratch)
             else:
-                task.load(splits.varied(pool, task.settings.shots, self.seed), 0, scratch)
+                if task.settings.shows_nearest:
+                    shots = splits.sample(pool, neighbours.POOL_ROWS, self.seed)
+                else:
+                    shots = splits.varied(pool, task.settings.shots, self.seed)
+                task.load(shots, task.settings.validation_size if task.settings.format.positive else 0, scratch)
         self.tasks = tasks
 
     def _wanted(self, task: Task) -> int:

@@ -24,6 +24,7 @@ class Sample(TypedDict):
     prompt_cut: bool
     hit_limit: bool
     blocked: NotRequired[bool]
+    score: NotRequired[float | None]
     target: Any
 
 
@@ -52,4 +53,7 @@ class Result(TypedDict):
     blocked: NotRequired[int]
     by_class: NotRequired[dict[str, dict[str, float]]]
     confusion: NotRequired[list[list[int]]]
+    confused: NotRequired[list[tuple[str, str | None, int]]]
+    threshold: NotRequired[float]
+    invented_values: NotRequired[int]
     cost: dict[str, float]

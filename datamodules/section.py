@@ -27,6 +27,10 @@ class Use(Flag):
     """It is used only by a method that writes text."""
     ITEMS = auto()
     """It is used only on bundles and reranking."""
+    SHOTS = auto()
+    """It is used only where a text task has worked examples."""
+    THRESHOLD = auto()
+    """It is used only where a task has a threshold to choose."""
 
     STORED = auto()
     """A checkpoint brings its own value to evaluation."""
@@ -39,7 +43,7 @@ class Use(Flag):
 
 
 EFFECTS = Use.WEIGHTS | Use.INPUT | Use.SAMPLES | Use.NOTHING
-CONDITIONS = Use.TRAINING | Use.MODEL | Use.WRITING | Use.ITEMS
+CONDITIONS = Use.TRAINING | Use.MODEL | Use.WRITING | Use.ITEMS | Use.SHOTS | Use.THRESHOLD
 RESULTS = Use.WEIGHTS | Use.INPUT | Use.SAMPLES
 
 

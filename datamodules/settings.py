@@ -1,13 +1,15 @@
 """The settings that belong to one task."""
 
 from string import Formatter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from datamodules.section import Section, Use
 
 MAX_LABELS = 20_000
+ESCI_GAINS = {"Exact": 1, "Substitute": 0.1, "Complement": 0.01, "Irrelevant": 0}
+QUERY_METRICS = {"ndcg@10", "spearman", "mrr"}
 ITEM_KINDS = ("choice", "ranking")
 Size = PositiveInt | Literal["all"]
 SHOWN = Use.WEIGHTS | Use.STORED
@@ -23,6 +25,8 @@ class PromptSettings(Section):
     """Fields that are never cut."""
     cue: Annotated[str, Use.WRITING] = "Answer:"
     """What precedes the answer for a model without a chat template."""
+    list_labels: Annotated[bool, Use.WRITING] = False
+    """Whether the instruction ends with the labels, where they are few."""
     item: Annotated[str, Use.ITEMS] = "{title}{token}"
     """How one of a bundle's seeds or a user's purchases is shown."""
     candidate: Annotated[str, Use.ITEMS] = "{title}{token}"
@@ -42,9 +46,25 @@ class PromptSettings(Section):
 
 
 class FormatSettings(Section):
-    kind: Literal["label", "tags", "text", "choice", "ranking"]
+    kind: Literal["label", "tags", "text", "choice", "ranking", "labels", "grade", "attributes"]
     labels: list[str] = []
-    """The labels, or the entity types of a tagging task."""
+    """The labels, the entity types of a tagging task, the names of grades, or the attributes."""
+    grades: list[NonNegativeFloat] = []
+    """What each label of a graded task is worth."""
+    positive: str | None = None
+    """Of two labels, the one whose F1 counts. Its threshold is chosen on validation."""
+    by_category: dict[str, list[str]] = {}
+    """The attributes that a category's products may have."""
+
+    @model_validator(mode="after")
+    def _fits_the_labels(self) -> Self:
+        if self.positive and (self.kind != "label" or len(self.labels) != 2 or self.positive not in self.labels):
+            raise ValueError("`positive` must be one of exactly two `labels`")
+        if self.kind == "labels" and any(";" in label for label in self.labels):
+            raise ValueError("a semicolon parts a row's labels, so no label may hold one")
+        if self.grades and len(self.grades) != len(self.labels):
+            raise ValueError("`grades` must have a number for each of `labels`. To change them, set `gains`")
+        return self
 
     @field_validator("labels")
     @classmethod
@@ -71,9 +91,13 @@ class TaskSettings(Section):
     train_size: Annotated[Size, Use.INPUT | Use.TRAINING] = "all"
     prefer_support: Annotated[float, Field(ge=0, le=1), Use.INPUT | Use.TRAINING] = 0.0
     """Training rows with at least this `support`, where the source gives one, are drawn first."""
-    validation_size: Annotated[NonNegativeInt, Use.INPUT | Use.TRAINING] = 200
+    validation_size: Annotated[NonNegativeInt, Use.INPUT | Use.TRAINING | Use.THRESHOLD] = 200
     limit: Annotated[Size, Use.SAMPLES] = "all"
     shots: Annotated[NonNegativeInt, Use.INPUT] = 0
+    shots_by: Annotated[Literal["seeded", "nearest"], Use.SAMPLES | Use.SHOTS] = "seeded"
+    """Whether all questions get one seeded draw of worked examples, or each gets those most like it."""
+    gains: Annotated[dict[str, NonNegativeFloat], Use.INPUT] = {}
+    """What each label is worth in a ranking."""
     text_tokens: Annotated[PositiveInt | None, SHOWN | Use.MODEL] = None
     """The most tokens of product text in one example."""
     field_tokens: Annotated[PositiveInt | None, SHOWN | Use.MODEL] = None
@@ -95,6 +119,8 @@ class TaskSettings(Section):
     """The header of each column that has another name than ours."""
     catalogue: Annotated[str | None, Use.INPUT | Use.TABLE] = None
     """The table of products."""
+    queries: Annotated[str | None, Use.INPUT | Use.TABLE] = None
+    """The table of queries."""
     date_format: Annotated[str | None, Use.INPUT | Use.TABLE] = None
     encoding: Annotated[str | None, Use.INPUT | Use.TABLE] = None
     max_left_out: Annotated[float, Field(ge=0, le=1), Use.NOTHING] = 0.5
@@ -109,7 +135,26 @@ class TaskSettings(Section):
     @property
     def ranks_queries(self) -> bool:
         """Whether a metric puts each query's products in order, so that a sample must hold whole queries."""
-        return self.format.kind == "label" and "ndcg@10" in self.metrics and self.data_version > 1
+        asked = self.format.kind == "label" and not QUERY_METRICS.isdisjoint(self.metrics) and self.data_version > 1
+        return asked or self.format.kind == "grade"
+
+    @property
+    def label_gains(self) -> dict[str, float]:
+        """The gain of each label of a label task, or nothing unless all have one."""
+        gains = {label.casefold(): gain for label, gain in (self.gains or ESCI_GAINS).items()}
+        found = {label: gains[label.casefold()] for label in self.format.labels if label.casefold() in gains}
+        is_whole = len(found) == len(self.format.labels) and (self.gains or len(found) == len(gains))
+        return found if self.format.kind == "label" and is_whole else {}
+
+    @property
+    def shows_nearest(self) -> bool:
+        return bool(self.shots) and self.shots_by == "nearest" and not self.has_items
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the data must still tell its labels, its grades or its fields."""
+        unknown = {"grade": not self.format.grades, "text": False}.get(self.format.kind, not self.format.labels)
+        return (unknown and not self.has_items) or any(name.endswith("_*") for name in self.prompt.fields)
 
     @field_validator("encoding")
     @classmethod

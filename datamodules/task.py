@@ -16,6 +16,7 @@ from datamodules.files.derived import derived_file
 from datamodules.formats import make_format
 from datamodules.hashing import digest
 from datamodules.item_prompts import ItemFields, item_view
+from datamodules.neighbours import Neighbours
 from datamodules.prompts import Part, Parts, Prompt, question
 from datamodules.settings import Size, TaskSettings
 from datamodules.sources.base import Source
@@ -101,6 +102,8 @@ class Task:
         self.train = examples.pick(train["id"])
         self.validation = examples.pick(validation.sort_values(["group", "id"])["id"])
         self.test = examples.pick(test.sort_values(["group", "id"])["id"])
+        if self.settings.format.kind == "grade" and not test["group"].duplicated().any():
+            raise UserError(f"No test query of {self.source.path} has two products to put in order. Add judgements.")
 
     def read(self, rows: pd.DataFrame) -> Examples:
         """Gives these rows of the index as examples, in any order."""
@@ -169,9 +172,16 @@ class Task:
         return self.train.take(range(self.settings.shots)) if self.settings.shots else []
 
     @cached_property
+    def _neighbours(self) -> Neighbours:
+        return Neighbours(self.train, self.settings.prompt.fields)
+
+    def _worded(self, shots: list[Example]) -> tuple[tuple[Parts, ...], tuple[Parts, ...]]:
+        answers = tuple((Part(self.answer(shot), may_cut=not self.format.constrains),) for shot in shots)
+        return tuple(map(self.question, shots)), answers
+
+    @cached_property
     def _worded_shots(self) -> tuple[tuple[Parts, ...], tuple[Parts, ...]]:
-        answers = tuple((Part(self.answer(shot), may_cut=not self.format.constrains),) for shot in self.shots)
-        return tuple(map(self.question, self.shots)), answers
+        return self._worded(self.shots)
 
     def set_item_texts(self, field: str, texts: dict[int, str]) -> None:
         """Worked examples show these too, so they are worded again."""
@@ -187,10 +197,13 @@ class Task:
 
     def prompt(self, example: Example, extra_fields: ItemFields | None = None) -> Prompt:
         wording = self.settings.prompt
-        questions, answers = self._worded_shots
-        return Prompt(
-            wording.instruction.strip(), (*questions, self.question(example, extra_fields)), answers, wording.cue
-        )
+        if self.settings.shows_nearest:
+            questions, answers = self._worded(self._neighbours.nearest(example, self.settings.shots))
+        else:
+            questions, answers = self._worded_shots
+        guide = self.format.guide(example.fields) if wording.list_labels else ""
+        instruction = f"{wording.instruction.strip()} {guide}".strip()
+        return Prompt(instruction, (*questions, self.question(example, extra_fields)), answers, wording.cue)
 
     def answer(self, example: Example) -> str:
         return self.format.render(example.fields, example.target)
@@ -204,6 +217,8 @@ class Task:
         pool = self.pools["train"]
         if "label" in pool:
             return digest(pool["label"].value_counts().to_dict())
+        if "labels" in pool:
+            return digest(sorted(pool["labels"]))
         if "constant" in self.settings.floors:
             return self.training_sample(CONSTANT_ROWS).fingerprint()
         return digest([pool[name].tolist() for name in ("tokens", "tags")] if "tags" in pool else None)

@@ -11,6 +11,7 @@ from datamodules.examples import Example, Fields
 from datamodules.files.tables import Cell, Cells, Table
 from datamodules.sources.choose import table_layout
 from datamodules.sources.columns import listed, open_table, text
+from datamodules.sources.joined import UNJOINED
 from datamodules.sources.questions import item_fields
 from datamodules.task import Task
 
@@ -58,7 +59,8 @@ def _text_rows(task: Task, table: Table) -> Iterator[tuple[list[int], Cells, Fie
     layout = table_layout(task.settings)
     for numbers, cells in layout.rows(table):
         fields = layout.fields_of(cells)
-        yield numbers, cells, fields if layout.has_input(fields) else "without text to answer about"
+        fault = None if layout.has_input(fields) else "without text to answer about"
+        yield numbers, cells, str(cells.get(UNJOINED) or fault or "") or fields
 
 
 def _item_rows(task: Task, table: Table) -> Iterator[tuple[list[int], Cells, Fields | str]]:

@@ -59,11 +59,14 @@ class SystemSettings(Section):
 
     def conditions(self, tasks: Iterable[TaskSettings]) -> Use:
         """Gives the conditions that hold, of those on which a setting's use depends."""
+        tasks = list(tasks)
         holds = {
             Use.TRAINING: self.trains,
             Use.MODEL: self.needs_model,
             Use.WRITING: self.needs_model and self.writes,
             Use.ITEMS: any(task.has_items for task in tasks),
+            Use.SHOTS: any(task.shots and not task.has_items for task in tasks),
+            Use.THRESHOLD: any(task.format.positive for task in tasks),
         }
         return Use(sum(condition.value for condition in holds if holds[condition]))
 

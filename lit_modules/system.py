@@ -78,6 +78,8 @@ class System(LightningModule):
         self.settings = settings
         self.tasks = tasks
         self.on_progress: Callable[[int], None] = lambda examples: None
+        self.thresholds: dict[str, float | None] = {}
+        """By task, the log-odds above which the positive label is given."""
         self._new_metric: Callable[[Task], Metric] | None = None
         self._metrics: dict[str, Metric] = {}
         for task in tasks.values():
@@ -151,7 +153,12 @@ class System(LightningModule):
         answers = self.answer(task, step.examples)
         free = answers[: len(step.examples)]
         constrained = [_kept_if_valid(task, *pair) for pair in zip(free, answers[len(free) :], strict=False)]
-        return [answer.sample(self.name) for answer in [*free, *constrained]]
+        return [self._sample(task, answer) for answer in [*free, *constrained]]
+
+    def _sample(self, task: Task, answer: Answer) -> Sample:
+        if answer.valid and answer.scores:
+            answer.prediction = task.format.decided(answer.prediction, answer.scores, self.thresholds.get(task.name))
+        return answer.sample(self.name)
 
     def score_with(self, new_metric: Callable[[Task], Metric]) -> None:
         """`validate` and `test` then log each task's metrics, which `new_metric` makes."""
@@ -169,7 +176,7 @@ class System(LightningModule):
             self._metrics[task.name] = self._new_metric(task)
         if self.is_own_step(index):
             answers = self.answer(task, step.examples)[: len(step.examples)]
-            self._metrics[task.name].update([answer.sample(self.name) for answer in answers])
+            self._metrics[task.name].update([self._sample(task, answer) for answer in answers])
 
     def test_step(self, step: Step, index: int) -> None:
         System.validation_step(self, step, index)
@@ -196,6 +203,7 @@ def _kept_if_valid(task: Task, free: Answer, constrained: Answer) -> Answer:
     if not free.valid:
         return constrained
     prediction = task.format.completed(free.prediction, constrained.prediction)
+    prediction = task.format.restricted(free.example.fields, prediction)
     if prediction == constrained.prediction:
         return constrained
     return replace(constrained, prediction=prediction, output=free.output)

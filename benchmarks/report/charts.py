@@ -129,7 +129,38 @@ def quality_against_cost(comparison: Comparison, task: str, prices: Prices | Non
     return _with_floor(figure, comparison.entries[task])
 
 
+def _menu(entries: list[Entry]) -> dict[str, Any]:
+    """Gives a menu that shows one system's trace at a time."""
+    buttons = [
+        {
+            "label": _plain(entry.label),
+            "method": "restyle",
+            "args": [{"visible": [other is entry for other in entries]}],
+        }
+        for entry in entries
+    ]
+    return {"buttons": buttons, "x": 1, "xanchor": "right", "y": 1.02, "yanchor": "bottom"}
+
+
+def _most_confused(entries: list[Entry]) -> go.Figure:
+    traces = []
+    for entry in entries:
+        pairs = entry.results[0]["confused"]
+        cells = [[_plain(true), _plain(given or "(invalid)"), count] for true, given, count in pairs]
+        traces.append(
+            go.Table(
+                header={"values": ["truth", "answer", "rows"], "align": "left"},
+                cells={"values": list(zip(*cells, strict=True)), "align": "left"},
+                columnwidth=[6, 6, 1],
+                visible=entry is entries[0],
+            )
+        )
+    return _figure("Most confused pairs", traces, "", "", updatemenus=[_menu(entries)])
+
+
 def confusion(comparison: Comparison, task: str) -> go.Figure | None:
+    if entries := [entry for entry in comparison.headlines(task) if "confused" in entry.results[0]]:
+        return _most_confused(entries)
     entries = [entry for entry in comparison.headlines(task) if "confusion" in entry.results[0]]
     if not entries:
         return None
@@ -146,16 +177,9 @@ def confusion(comparison: Comparison, task: str) -> go.Figure | None:
         )
         for entry in entries
     ]
-    buttons = [
-        {
-            "label": _plain(entry.label),
-            "method": "restyle",
-            "args": [{"visible": [other is entry for other in entries]}],
-        }
-        for entry in entries
-    ]
-    menu = {"buttons": buttons, "x": 1, "xanchor": "right", "y": 1.02, "yanchor": "bottom"}
-    return _figure("Confusion matrix", traces, "answer", "truth", updatemenus=[menu], yaxis_autorange="reversed")
+    return _figure(
+        "Confusion matrix", traces, "answer", "truth", updatemenus=[_menu(entries)], yaxis_autorange="reversed"
+    )
 
 
 def loss_curves(comparison: Comparison, task: str) -> go.Figure | None:

@@ -1,6 +1,7 @@
 """What `lightning data` says of a task."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from benchmarks.report.terminal import account_lines, grid, rows_line
@@ -10,6 +11,8 @@ from datamodules.files.tensors import read_vectors
 from datamodules.splits import SPLITS
 from datamodules.task import Task
 
+MAX_LISTED_LABELS = 20
+
 
 def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
     summary = task.summary()
@@ -17,8 +20,9 @@ def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
     for split in SPLITS:
         pool = task.pools[split]
         counts = (len(pool), pool["group"].nunique(), summary[split]["used"])
-        labels = pool["label"].value_counts().items() if "label" in pool else ()
-        rows.append([split, *map(_written, counts), ", ".join(f"{label} {count:,}" for label, count in labels)])
+        labels = pool["label"].value_counts() if "label" in pool else {}
+        listed = ", ".join(f"{label} {count:,}" for label, count in islice(labels.items(), MAX_LISTED_LABELS))
+        rows.append([split, *map(_written, counts), listed if len(labels) <= MAX_LISTED_LABELS else f"{len(labels):,}"])
     yield f"{task.name} on {task.settings.data}"
     yield grid(["split", "rows", "groups", "used", "labels"], rows)
     yield from account_lines(summary)

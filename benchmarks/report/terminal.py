@@ -8,6 +8,10 @@ from rich.table import Table
 
 from benchmarks.report.reported import reported
 from benchmarks.settings import Prices
+from datamodules.settings import TaskSettings
+
+MAX_CLASS_ROWS = 25
+MAX_CONFUSED_ROWS = 5
 
 
 def grid(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -74,6 +78,29 @@ def _score_cell(metrics: Mapping[str, Mapping[str, float]], name: str) -> str:
     )
 
 
+def _lacks_gains(task: TaskSettings) -> bool:
+    return task.format.kind == "label" and task.prompt.fields[:2] == ["query", "title"] and not task.label_gains
+
+
+def _class_tables(result: Mapping[str, Any], kind: str) -> Iterator[Any]:
+    classes = list(result.get("by_class", {}).items())
+    if len(classes) > MAX_CLASS_ROWS:
+        yield f"The {MAX_CLASS_ROWS} most common of {len(classes):,}. results.json has them all."
+        classes = sorted(classes, key=lambda pair: -pair[1]["support"])[:MAX_CLASS_ROWS]
+    if classes:
+        word = {"tags": "type", "attributes": "attribute"}.get(kind, "label")
+        names = ("precision", "recall", "f1")
+        rows = ([label, *(f"{row[name]:.3f}" for name in names), row["support"]] for label, row in classes)
+        yield grid([f"{word} ({result['system']})", *names, "support"], rows)
+    if result.get("confused"):
+        pairs = ([true, given or "(invalid)", count] for true, given, count in result["confused"][:MAX_CONFUSED_ROWS])
+        yield grid(["most confused: truth", "answer", "rows"], pairs)
+    if "threshold" in result:
+        yield f"The threshold, chosen for F1 on validation, is at log-odds of {result['threshold']:.2f}."
+    if result.get("invented_values"):
+        yield f"{result['invented_values']:,} predicted values are nowhere in their input."
+
+
 def run_report(run: Any, prices: Prices) -> Iterator[Any]:
     """`run` is a `Results`."""
     for task, rows in run["rows"].items():
@@ -95,20 +122,9 @@ def run_report(run: Any, prices: Prices) -> Iterator[Any]:
             ),
         )
         first = results[0]
-        if "by_class" in first:
-            yield grid(
-                [
-                    f"{'type' if 'f1' in metrics else 'label'} ({first['system']})",
-                    "precision",
-                    "recall",
-                    "f1",
-                    "support",
-                ],
-                (
-                    [kind, *(f"{row[name]:.3f}" for name in ("precision", "recall", "f1")), row["support"]]
-                    for kind, row in first["by_class"].items()
-                ),
-            )
+        yield from _class_tables(first, run.settings.tasks[task].format.kind)
+        if _lacks_gains(run.settings.tasks[task]):
+            yield "To rank each query's products too, say what each label is worth with `gains`."
         trained = (run["card"] or {}).get("examples", {}).get(task)
         yield from account_lines(rows)
         if run.settings.tasks[task].data_version == 1 and first["data"] != "demo":

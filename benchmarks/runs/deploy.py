@@ -48,6 +48,8 @@ def _confidence(task: Task, sample: Sample) -> float | None:
     chosen: Any = picks(sample["prediction"])[0]
     if sample["decoding"] and task.has_items:
         chosen = task.format.render(sample["inputs"], chosen)
+    if chosen not in scores:  # A grade is a mean of the options, and none of them.
+        return None
     best = max(scores.values())
     return math.exp(scores[chosen] - best) / sum(math.exp(score - best) for score in scores.values())
 

@@ -49,6 +49,8 @@ def write_outcome(
         basis = Fitted(None, None, {}) if predictions.is_floor else fitted
         head: dict[str, Any] = {"task": task, "data": settings.tasks[task].data, "system": name, "decoding": decoding}
         head |= {"floor": predictions.is_floor, "checkpoint": basis.checkpoint}
+        if (threshold := predictions.system.thresholds.get(task)) is not None:
+            head["threshold"] = threshold
         results.append({**head, **counted.scores(), "cost": _cost(predictions, counted, basis)})
     if questions := {name: gallery(task) for name, task in data.tasks.items() if task.has_items}:
         folder.write_gallery(questions)

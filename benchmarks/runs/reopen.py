@@ -55,6 +55,9 @@ def reopened(results: Results, needs_data: bool = True, **changes: object) -> Sy
     if base and base.revision != results["model_revision"]:
         raise UserError(f"The model {settings.model} has changed since the run. Restore it, or run again.")
     system.load(base)
+    system.thresholds = {
+        row["task"]: row.get("threshold") for row in results["results"] if row["system"] == system.name
+    }
     if checkpoint and isinstance(system, Trainable):
         system.load_weights(checkpoint)
     return system.eval()

@@ -16,6 +16,7 @@ from benchmarks.runs.folder import RESULTS, Results, RunFolder, default_folder
 from benchmarks.runs.launch import launch
 from benchmarks.runs.outcome import Fitted, write_outcome
 from benchmarks.runs.predict import Predictions
+from benchmarks.runs.thresholds import choose_thresholds
 from benchmarks.runs.watchers import Watchers
 from benchmarks.scoring.measure import Measure
 from benchmarks.settings import RunSettings
@@ -179,6 +180,8 @@ class Run:
         sizes = self._settle_sizes()  # A search or sharding ends with a new system.
         if self.system:
             self.system.optimize_for_inference()
+        for system in self.systems:
+            choose_thresholds(system, self.data)
         every = [
             Predictions(system, self.data, task, self.folder.progress)
             for task in self.settings.task

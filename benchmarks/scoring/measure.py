@@ -7,7 +7,8 @@ import numpy as np
 
 from benchmarks.scoring.metrics import find_metric, headline_of
 from benchmarks.scoring.metrics.base import Metric, Values
-from benchmarks.scoring.metrics.rankings import QueryNdcg
+from benchmarks.scoring.metrics.grades import QueryNdcg
+from benchmarks.scoring.metrics.labels import LevelAccuracy
 from datamodules.samples import Sample
 from datamodules.settings import TaskSettings
 
@@ -16,7 +17,8 @@ class Measure:
     def __init__(self, task: TaskSettings, whole_groups: bool = False) -> None:
         """Graded labels also get their ranking metric, but only for `whole_groups`, since thinning inflates it."""
         ranking = QueryNdcg.names if whole_groups and QueryNdcg.suits(task) else ()
-        found = [find_metric(entry, task) for entry in (*task.metrics, *ranking, "valid_ratio")]
+        levels = LevelAccuracy.names_for(task)
+        found = [find_metric(entry, task) for entry in (*task.metrics, *ranking, *levels, "valid_ratio")]
         self.bounds = {name: kind.bounds for kind, names in found for name in names}
         self.names = list(self.bounds)
         self.headline, self.sign = headline_of(task)

@@ -18,20 +18,18 @@ Bounds = tuple[float, float]
 SHARE = (0, 1)
 
 
-def _in_blocks(draws: int, groups: int) -> Iterator[int]:
-    """Splits the draws, so that no matrix of draws by groups outgrows a few megabytes."""
-    block = max(1, 2**20 // groups)
+def _in_blocks(draws: int, counts: Counts) -> Iterator[int]:
+    """Splits the draws, so that no matrix of draws by groups, or by counts, outgrows a few megabytes."""
+    block = max(1, 2**20 // max(counts.shape))
     return (min(block, draws - start) for start in range(0, draws, block))
 
 
-def _resampled(counts: Counts) -> np.ndarray:
+def _resampled(counts: Counts) -> Iterator[np.ndarray]:
     random = np.random.default_rng(0)
     groups = counts.shape[0]
-    totals = []
-    for size in _in_blocks(RESAMPLES, groups):
+    for size in _in_blocks(RESAMPLES, counts):
         drawn = random.integers(groups, size=(size, groups)) + groups * np.arange(size)[:, None]
-        totals.append(np.bincount(drawn.ravel(), minlength=size * groups).reshape(size, groups) @ counts)
-    return np.concatenate(totals)
+        yield np.bincount(drawn.ravel(), minlength=size * groups).reshape(size, groups) @ counts
 
 
 def quantile(groups: int) -> float:
@@ -47,11 +45,11 @@ def estimates(
 ) -> dict[str, Estimate]:
     """Gives each metric with an interval from the bootstrap's variance. A metric without `bounds` is a share."""
     groups = counts.shape[0]
-    resamples = values(_resampled(counts))
+    blocks = list(map(values, _resampled(counts)))
     result = {}
     for name, total in values(counts.sum(0)).items():
         value = float(total)
-        variance = _variance(resamples[name], groups)
+        variance = _variance(np.concatenate([block[name] for block in blocks]), groups)
         lowest, highest = (bounds or {}).get(name, SHARE)
         if (lowest, highest) == SHARE and not 0 <= round(value, 9) <= 1:
             raise UserError(f"The metric '{name}' is {value:g}, outside 0 to 1. Give its class `bounds`.")
@@ -84,13 +82,14 @@ def paired(
     first_total = first.sum(0)
     second_total = second.sum(0)
     difference = float(metric(second_total) - metric(first_total))
-    both = [_resampled(counts) for counts in (first, second)]  # The draws are seeded, so both get the same.
-    half = quantile(groups) * _variance(metric(both[1]) - metric(both[0]), groups) ** 0.5
+    # The draws are seeded, so both get the same.
+    both = [np.concatenate(list(map(metric, _resampled(counts)))) for counts in (first, second)]
+    half = quantile(groups) * _variance(both[1] - both[0], groups) ** 0.5
 
     random = np.random.default_rng(1)
     as_large = 0
     gaps = second - first
-    for size in _in_blocks(PERMUTATIONS, groups):
+    for size in _in_blocks(PERMUTATIONS, first):
         moved = random.integers(2, size=(size, groups)).astype(float) @ gaps
         swapped = metric(second_total - moved) - metric(first_total + moved)
         as_large += int((np.abs(swapped) >= abs(difference) - 1e-12).sum())

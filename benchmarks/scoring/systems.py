@@ -20,7 +20,7 @@ from benchmarks.scoring.tally import Key, Tally, key_of, tally
 from datamodules.errors import UserError, first_line
 from datamodules.samples import Estimate, Result
 from datamodules.section import Use
-from datamodules.settings import TaskSettings
+from datamodules.settings import QUERY_METRICS, TaskSettings
 
 QUESTION_KEYS = TaskSettings.keys_for(Use.QUESTION)
 
@@ -179,7 +179,11 @@ def tallied(run: Results, changes: Callable[[Results, str], Layer], keys: set[Ke
     for name in run.settings.task:
         asked = changes(run, name)
         tasks[name] = validated(TaskSettings, run.settings.tasks[name].model_dump() | {"extra_metrics": []} | asked)
-        if tasks[name].format.kind == "label" and "ndcg@10" in asked.get("metrics", ()) and not run.whole_groups(name):
+        if (
+            tasks[name].format.kind == "label"
+            and QUERY_METRICS & set(asked.get("metrics", ()))
+            and not run.whole_groups(name)
+        ):
             raise UserError(
                 f"{run.folder} tested only some products of each query, which inflates ndcg@10. "
                 "Run it with --limit all, or with ndcg@10 among its `metrics`."

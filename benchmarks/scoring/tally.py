@@ -16,6 +16,8 @@ from datamodules.settings import TaskSettings
 
 Key = tuple[str, str, str | None]
 """A task, a system and a decoding."""
+MAX_MATRIX_LABELS = 200
+MAX_READABLE_LABELS = 20
 SUMMED = ("prompt_tokens", "output_tokens", "prompt_cut", "hit_limit", "blocked")
 
 
@@ -77,6 +79,17 @@ class Tally:
         places = [place for row in rows for place in row]
         return csr_array((values, places, np.cumsum([0, *map(len, rows)])), shape=(len(rows), self.measure.size))
 
+    def _confusion(self) -> dict[str, Any]:
+        labels = self.settings.format.labels
+        found: dict[str, Any] = {}
+        if len(labels) <= MAX_MATRIX_LABELS:
+            found["confusion"] = [[self._answers[true, given] for given in (*labels, None)] for true in labels]
+        if len(labels) > MAX_READABLE_LABELS:
+            mistakes = [(true, given, count) for (true, given), count in self._answers.items() if true != given]
+            mistakes.sort(key=lambda row: (-row[2], str(row)))
+            found["confused"] = list(map(list, mistakes[:MAX_READABLE_LABELS]))
+        return found
+
     def scores(self) -> dict[str, Any]:
         counts = self.counts
         metrics = estimates(counts, self.measure.values, self.measure.bounds)
@@ -84,8 +97,7 @@ class Tally:
             metrics |= ExtraMetric(name, self.settings.format.labels).estimates(self._rows)
         details = self.measure.details(counts.sum(0))
         if self._answers and details:
-            labels = self.settings.format.labels
-            details["confusion"] = [[self._answers[true, given] for given in (*labels, None)] for true in labels]
+            details |= self._confusion()
         return {
             "n": self.n,
             "groups": counts.shape[0],

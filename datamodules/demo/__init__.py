@@ -6,7 +6,12 @@ from pkgutil import resolve_name
 from datamodules.files.cache import built_once, cache_folder
 from datamodules.hashing import digest_files
 
-WRITERS = {"text": "layouts:write_shop", "bundles": "baskets:write_bundles", "histories": "baskets:write_histories"}
+WRITERS = {
+    "text": "layouts:write_shop",
+    "bundles": "baskets:write_bundles",
+    "histories": "baskets:write_histories",
+    "tables": "tables:write_tables",
+}
 
 
 def demo_shop(part: str = "text") -> Path:

@@ -1,5 +1,6 @@
 """A user's table, row by row, under our names for its columns. Every cell is text or a list of texts."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,8 @@ class Table:
         self.encoding = encoding
         self.headers: dict[str, str] = {}
         """By our name of a column, the header that it was found under. It is filled as rows are read."""
+        self.objects: set[str] = set()
+        """The columns whose cells may be objects, which are given as JSON."""
         if path.suffix.lower() not in READERS:
             raise UserError(f"{path} is not a table that can be read. Save it as one of: {', '.join(READERS)}.")
         if not path.is_file():
@@ -75,6 +78,10 @@ class Table:
         next(iter(self))
         return self.headers
 
+    def all_headers(self) -> list[str]:
+        """Reads every row, since those of JSON Lines need not have the same keys."""
+        return list(dict.fromkeys(header for record in self.records() for header in record.header))
+
     def _required_places(self, number: int, header: Sequence[str]) -> dict[str, int]:
         places = self.places(header)
         if places is None:
@@ -83,6 +90,9 @@ class Table:
         return places
 
     def _cell(self, number: int, name: str, value: Any) -> Cell:
+        if name in self.objects and isinstance(value, dict | list):
+            is_map = isinstance(value, list) and all(isinstance(pair, tuple) for pair in value)  # Parquet has these.
+            return json.dumps(dict(value) if is_map else value, default=str)
         if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(x, list | dict) for x in value)):
             raise self.error(number, f"'{name}' is nested. A cell may hold text, a number or a list of those.")
         return list(map(cell_text, value)) if isinstance(value, list) else cell_text(value)

@@ -56,6 +56,11 @@ class Source(ABC):
         """A source of the user's own reads its files itself."""
         return cls.as_table != Source.as_table
 
+    @classmethod
+    def open_settings(cls, settings: TaskSettings) -> dict[str, Any]:
+        """Gives the labels of a task that lists none."""
+        raise UserError("This task lists no format.labels. List them, or give it a table with --data FILE.")
+
     def pools(self, index: pd.DataFrame) -> dict[str, pd.DataFrame]:
         """Gives the usable rows of each split."""
         pools = splits.pools(index, self.split_seed)

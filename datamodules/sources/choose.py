@@ -21,13 +21,20 @@ def _table_reader(settings: TaskSettings) -> Any:
     """Gives the class of a `Layout` or a `Source`, or None if the data is not a plain table."""
     kind = named_class(settings.source, Source)
     path = Path(settings.data)
-    if kind is TableSource or (path.is_absolute() and path.is_file() and kind.reads_as_table(path)):
+    if issubclass(kind, TableSource) or (path.is_absolute() and path.is_file() and kind.reads_as_table(path)):
         return named_class(kind.as_table)
     return None
 
 
 def is_table(settings: TaskSettings) -> bool:
     return _table_reader(settings) is not None
+
+
+def open_settings(settings: TaskSettings) -> dict[str, Any]:
+    """Gives the labels, grades or fields that the task leaves to its data."""
+    if is_table(settings):
+        return table_layout(settings).found_in(TableSource.table_path(settings))
+    return named_class(settings.source).open_settings(settings)
 
 
 def default_split(settings: TaskSettings) -> str:

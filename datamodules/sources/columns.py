@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +16,8 @@ from datamodules.sources.cleaning import one_line
 
 SPELLINGS = {
     "id": ("example_id",),
-    "item": ("product_id", "item_id", "parent_asin", "asin", "sku", "stock_code", "lineitem_sku"),
+    "item": ("product_id", "item_id", "parent_asin", "asin", "sku", "stock_code", "lineitem_sku", "product_uid"),
+    "query": ("search_term", "search_query", "query_text"),
     "title": ("product_title", "product_name", "item_name", "lineitem_name", "product", "name"),
     "brand": ("product_brand",),
     "color": ("product_color", "colour"),
@@ -84,6 +86,14 @@ def listed(cell: Cell | None, separator: str) -> list[str]:
             cell = list(json.loads(cell) if "null" in cell and cell[1] != "'" else ast.literal_eval(literal))
     parts = cell if isinstance(cell, list) else re.split(separator, cell or "")
     return list(filter(None, map(one_line, parts)))
+
+
+def number_in(written: str) -> float | None:
+    """Reads a finite number, with a decimal point or a decimal comma."""
+    with suppress(ValueError):
+        number = float(written.replace(",", ".").replace("_", " "))
+        return number if math.isfinite(number) else None
+    return None
 
 
 def split_of(table: Table, number: int, cell: Cell) -> str:

@@ -18,7 +18,7 @@ REVIEWS = 4
 EVERY_LOCALE = "all"
 
 
-class _Products(Layout):
+class ProductLayout(Layout):
     roles = (*ROLES, "locale")
 
     def __init__(self, settings: TaskSettings) -> None:
@@ -59,7 +59,7 @@ class _Products(Layout):
         return fields
 
 
-class JudgedPairs(_Products):
+class JudgedPairs(ProductLayout):
     targets = ("esci_label", "label")
     optional = ("brand", "color", "bullets", "description")
     subject = "query"
@@ -69,7 +69,7 @@ class JudgedPairs(_Products):
         self.spelt = {label[0].casefold(): label for label in settings.format.labels} | self.spelt
 
 
-class DescribedProducts(_Products):
+class DescribedProducts(ProductLayout):
     targets = ("product_description", "description", "body_html")
     optional = may_lack = ("brand", "color", "bullets")
     subject = "title"

@@ -1,4 +1,4 @@
-"""A label, tags or text task from one plain table."""
+"""Any task without items, from one plain table."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,29 +9,40 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from datamodules import splits
+from datamodules.classes import named_class
 from datamodules.errors import UserError
 from datamodules.files.tables import Table
 from datamodules.hashing import digest, stable_hash
 from datamodules.settings import TaskSettings
 from datamodules.sources.base import Row, Source
 from datamodules.sources.columns import split_of, text, times_of
+from datamodules.sources.joined import UNJOINED
 from datamodules.sources.layout import Layout
 from datamodules.text import plain_words, twin_key
 
 TEST_SHARE = 0.2
-TARGET_COLUMNS = {"label": "label", "tags": "tags", "text": "answer"}
-"""By kind of answer, the column of the index in which floors find the targets."""
 
 
 class TableSource(Source):
     from_table = True
     split_kinds = ("published", "random", "time")
+    demo_part = "tables"
+    demo_table: str | None = None
 
     def __init__(self, settings: TaskSettings, layout: Layout | None = None) -> None:
-        if settings.data in ("demo", "official"):
-            raise UserError(f"A task of your own has no {settings.data} data. Give it a table with --data FILE.")
-        super().__init__(settings)
+        super().__init__(settings.model_copy(update={"data": str(self.table_path(settings))}))
         self.layout = layout or Layout(settings)
+
+    @classmethod
+    def table_path(cls, settings: TaskSettings) -> Path:
+        demo_table = getattr(named_class(settings.source), "demo_table", None)
+        if settings.data == "demo" and demo_table:
+            from datamodules.demo import demo_shop
+
+            return demo_shop(cls.demo_part) / demo_table
+        if settings.data in ("demo", "official"):
+            raise UserError(f"This task has no {settings.data} data. Give it a table with --data FILE.")
+        return Path(settings.data)
 
     def download(self) -> Path:
         raise NotImplementedError
@@ -54,7 +65,7 @@ class TableSource(Source):
         elif rows["split"].isna().all():
             rows["split"] = self._random_split(rows, subject)
         rows["tokens"] = [fields.get("tokens") for fields in rows["fields"]]
-        rows[TARGET_COLUMNS[self.layout.kind]] = rows["target"]
+        rows[self.layout.kind] = rows["target"]  # Floors find the targets under the name of their kind.
         return rows
 
     def _usable_rows(self, table: Table) -> Iterator[dict[str, object]]:
@@ -62,6 +73,9 @@ class TableSource(Source):
         by_id: dict[str, object] = {}
         for place, (numbers, cells) in enumerate(layout.benchmark_rows(table, self.account), start=1):
             fields = layout.fields_of(cells)
+            if UNJOINED in cells:
+                self.account.leave_out(str(cells[UNJOINED]), len(numbers))
+                continue
             if not layout.has_input(fields):
                 self.account.leave_out(f"without a {(layout.required or layout.fields)[0]}", len(numbers))
                 continue
@@ -69,7 +83,7 @@ class TableSource(Source):
                 target = layout.target_of(fields, cells["target"]) if cells["target"] else None
             except ValueError as error:
                 raise table.error(numbers[0], str(error)) from None
-            if not target:
+            if target in (None, ""):
                 self.account.leave_out("without a target", len(numbers))
                 continue
             if id_ := text(cells.get("id")):
@@ -89,7 +103,7 @@ class TableSource(Source):
                 "split": split_of(table, numbers[0], cells.get("split", "")) if given_split else None,
                 "item": text(cells.get("item")) or None,
                 "time": text(cells.get("time")),
-                "subject": text(cells.get(layout.subject or "(subject)")) or layout.prompt_text(fields),
+                "subject": layout.subject_of(cells, fields),
                 "fields": fields,
                 "target": target,
             }

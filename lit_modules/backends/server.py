@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 from datamodules.examples import Example
@@ -100,7 +101,7 @@ class Server:
         output_tokens: float = 0
         unpaid = set()
         for task in tasks:
-            for example in task.test:
+            for example in chain(task.test, task.validation):
                 prompt, limit, _ = self._asked(task, example)
                 request = self._request(prompt, limit)
                 total += 1

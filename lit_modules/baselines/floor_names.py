@@ -2,11 +2,13 @@
 
 from datamodules.classes import named_class
 from datamodules.errors import unknown
-from lit_modules.baselines import floors, item_floors
+from lit_modules.baselines import floors, item_floors, lexical_floors
 
 FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
-    "majority": (floors.Majority,),
-    "random": (floors.RandomLabel, item_floors.RandomItem),
+    "majority": (floors.Majority, floors.MajoritySet),
+    "random": (floors.RandomLabel, item_floors.RandomItem, lexical_floors.RandomGrade),
+    "bm25": (lexical_floors.Bm25,),
+    "dictionary": (lexical_floors.Dictionary,),
     "frequent-tag": (floors.FrequentTag,),
     "constant": (floors.Constant,),
     "lead": (floors.Lead,),

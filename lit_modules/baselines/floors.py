@@ -69,6 +69,17 @@ class Majority(TrainedFloor):
         return self.label
 
 
+class MajoritySet(TrainedFloor):
+    formats = ("labels",)
+
+    def prepare(self, pretrained: None) -> None:
+        counts = Counter(map(tuple, self.task.pools["train"]["labels"]))
+        self.labels = list(max(sorted(counts), key=counts.__getitem__))
+
+    def guess(self, example: Example) -> list[str]:
+        return self.labels
+
+
 class RandomLabel(Floor):
     formats = ("label",)
 

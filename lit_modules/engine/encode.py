@@ -64,7 +64,8 @@ class PromptTokenizer:
         self.template = ChatTemplate(tokenizer, processor, after_generation_prompt) if self.is_chat else None
         self._frames = cache(self._frame)
         self.pieces = lru_cache(8192)(self.answers)
-        self.trie = lru_cache(2048)(lambda pieces, first: trie_of(pieces, self.pieces(pieces, first)))
+        self.trie = lru_cache(2048)(lambda pieces, first: trie_of(pieces, self.pieces(pieces, first), self.end))
+        self.longest_piece = lru_cache(8192)(lambda pieces, first: max(map(len, self.pieces(pieces, first))))
         self._breaks_line = cache(lambda token: "\n" in self._tokenizer.decode([token]))
 
         self._anchor = self._ids([ANCHOR])[0]

@@ -10,13 +10,15 @@ Trie = dict[int, Any]
 """Each token leads to another trie, or to the piece of text that it completes."""
 
 
-def trie_of(pieces: Sequence[str], piece_tokens: Sequence[Tokens]) -> Trie:
+def trie_of(pieces: Sequence[str], piece_tokens: Sequence[Tokens], end: int) -> Trie:
+    """A piece with which another begins is completed by the token `end`, so it must be an answer's last."""
     root: Trie = {}
-    for piece, tokens in zip(pieces, piece_tokens, strict=True):
+    for piece, tokens in sorted(zip(pieces, piece_tokens, strict=True), key=lambda pair: -len(pair[1])):
         node = root
         for token in tokens[:-1]:
             node = node.setdefault(token, {})
-        node[tokens[-1]] = piece
+        if isinstance(longer := node.setdefault(tokens[-1], piece), dict):
+            longer[end] = piece
     return root
 
 

@@ -134,7 +134,7 @@ class LanguageModel(Learner):
 
     def limit(self, task: Task, example: Example) -> int:
         """The most tokens that an answer may take. The longest legal answer always fits."""
-        longest = task.format.longest(example.fields, lambda *next_: max(map(len, self.tokenizer.pieces(*next_))))
+        longest = task.format.longest(example.fields, self.tokenizer.longest_piece)
         return max(longest + 1, task.settings.max_new_tokens)
 
     def encode(self, task: Task, examples: Sequence[Example]) -> tuple[list[Encoded], list[int]]:

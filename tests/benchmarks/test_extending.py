@@ -48,7 +48,8 @@ class Threshold(Learner):
         self.line = torch.nn.Linear(1, 2)
 
     def logits(self, examples):
-        return self.line(torch.tensor([[(int(example.fields["number"]) - 52) / self.settings.scale] for example in examples]))
+        numbers = torch.tensor([[int(example.fields["number"])] for example in examples])
+        return self.line((numbers - 52) / self.settings.scale)
 
     def losses(self, examples):
         targets = torch.tensor([example.target == "high" for example in examples]).long()

@@ -362,7 +362,7 @@ def test_the_constant_floor_is_the_best_training_target_and_an_empty_floor_is_no
     save(products(40).assign(description=texts))
     run = smoke("descriptions", data="table.csv", method="floors")
     assert [result["system"] for result in run["results"]] == ["constant"]
-    trained = list(loaded("descriptions", data="table.csv").pools["train"]["answer"])
+    trained = list(loaded("descriptions", data="table.csv").pools["train"]["target"])
     rouge = RougeScorer(["rouge1"])
     best = max(trained, key=lambda text: sum(rouge.score(other, text)["rouge1"].fmeasure for other in trained))
     assert {sample["prediction"] for sample in run.samples()} == {best}

@@ -233,7 +233,7 @@ def test_constrained_output_equals_generate_with_allowed_tokens(name):
 
     def trie_after(written):
         allowed = [] if len(written) == 6 else ["a", "b", "c", "d"] if len(written) % 2 else ["open"]
-        return trie_of(allowed, [pieces[piece] for piece in allowed])
+        return trie_of(allowed, [pieces[piece] for piece in allowed], END)
 
     answers = [[]]
     for _ in range(3):

@@ -1,6 +1,6 @@
 """The metrics, found by name."""
 
-from benchmarks.scoring.metrics import labels, rankings, texts
+from benchmarks.scoring.metrics import attributes, grades, labels, rankings, texts
 from benchmarks.scoring.metrics.base import Metric, Validity
 from datamodules.classes import named_class
 from datamodules.errors import UserError, unknown
@@ -9,12 +9,19 @@ from datamodules.settings import TaskSettings
 BUILT_IN: tuple[type[Metric], ...] = (
     Validity,
     labels.LabelF1,
+    labels.LabelSetF1,
+    labels.PositiveF1,
+    labels.LevelAccuracy,
     labels.SpanF1,
     texts.Rouge,
     texts.InventedNumbers,
     rankings.HitRate,
     rankings.TargetRank,
-    rankings.QueryNdcg,
+    grades.QueryNdcg,
+    grades.Spearman,
+    grades.ReciprocalRank,
+    attributes.PairF1,
+    attributes.InventedValues,
 )
 NAMES = {name for metric in BUILT_IN for name in metric.names}
 
@@ -28,6 +35,8 @@ def find_metric(entry: str, task: TaskSettings) -> tuple[type[Metric], tuple[str
     for kind in kinds:
         if kind.suits(task):
             return kind, kind.names if ":" in entry else (entry,)
+    if issubclass(kinds[-1], grades.QueryMetric) and task.format.kind == "label":
+        raise UserError(f"'{entry}' must know what each label is worth. Give `gains`, or remove it from `metrics`.")
     raise UserError(f"'{entry}' does not score answers of the kind {task.format.kind}. Remove it from `metrics`.")
 
 

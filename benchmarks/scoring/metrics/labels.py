@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from benchmarks.scoring.metrics.base import Metric, Values, ratio
+from datamodules.formats.label import LEVEL
 from datamodules.samples import Sample
 from datamodules.settings import TaskSettings
 
 RIGHT, PREDICTED, TRUE = range(3)
+MAX_LEVELS = 8
 
 
 class ByClass(Metric):
@@ -18,8 +20,11 @@ class ByClass(Metric):
 
     def __init__(self, task: TaskSettings) -> None:
         super().__init__(task)
-        self.size = 3 * len(self.labels)
-        self.places = {label: place for place, label in enumerate(self.labels)}
+        self.places = {label: place for place, label in enumerate(self.classes())}
+        self.size = 3 * len(self.places)
+
+    def classes(self) -> list[str]:
+        return self.labels
 
     def values(self, totals: np.ndarray) -> Values:
         return _scores(*(part.sum(-1) for part in np.split(totals, 3, axis=-1)))
@@ -27,8 +32,8 @@ class ByClass(Metric):
     def details(self, totals: np.ndarray) -> dict[str, Any]:
         right, predicted, true = totals.reshape(3, -1)
         columns = _scores(right, predicted, true) | {"support": true.astype(int)}
-        rows = ({name: column[row].item() for name, column in columns.items()} for row in range(len(self.labels)))
-        return {"by_class": dict(zip(self.labels, rows, strict=True))}
+        rows = ({name: column[row].item() for name, column in columns.items()} for row in range(len(self.places)))
+        return {"by_class": dict(zip(self.places, rows, strict=True))}
 
 
 def _scores(right: np.ndarray, predicted: np.ndarray, true: np.ndarray) -> Values:
@@ -42,8 +47,8 @@ def _scores(right: np.ndarray, predicted: np.ndarray, true: np.ndarray) -> Value
 class LabelF1(ByClass):
     """An invalid answer is wrong and is no class of its own, so micro-F1 is the share of right answers."""
 
-    names = ("micro_f1", "macro_f1")
-    formats = ("label",)
+    names: ClassVar[tuple[str, ...]] = ("micro_f1", "macro_f1")
+    formats: ClassVar[tuple[str, ...]] = ("label",)
 
     def counts(self, sample: Sample) -> np.ndarray:
         cells = np.zeros((3, len(self.labels)))
@@ -61,6 +66,59 @@ class LabelF1(ByClass):
             "micro_f1": ratio(right.sum(-1), true.sum(-1)),
             "macro_f1": ratio(ratio(2 * right, predicted + true).sum(-1), (predicted + true > 1e-9).sum(-1)),
         }
+
+
+class LabelSetF1(LabelF1):
+    formats = ("labels",)
+
+    def counts(self, sample: Sample) -> np.ndarray:
+        cells = np.zeros((3, len(self.labels)))
+        cells[PREDICTED, [self.places[label] for label in sample["prediction"]]] = 1
+        cells[TRUE, [self.places[label] for label in sample["target"]]] = 1
+        cells[RIGHT] = cells[PREDICTED] * cells[TRUE]
+        return cells.ravel()
+
+    def values(self, totals: np.ndarray) -> Values:
+        return super().values(totals) | {"micro_f1": ByClass.values(self, totals)["f1"]}
+
+
+class PositiveF1(LabelF1):
+    """Scores the positive label. An invalid answer is wrong, so it counts as the label that is not true."""
+
+    names = ByClass.names
+
+    def __init__(self, task: TaskSettings) -> None:
+        super().__init__(task)
+        self.positive = self.places[task.format.positive or ""]
+
+    @classmethod
+    def suits(cls, task: TaskSettings) -> bool:
+        return task.format.positive is not None
+
+    def counts(self, sample: Sample) -> np.ndarray:
+        cells = super().counts(sample).reshape(3, 2)
+        cells[PREDICTED] += 0 if sample["valid"] else 1 - cells[TRUE]
+        return cells.ravel()
+
+    def values(self, totals: np.ndarray) -> Values:
+        return _scores(*(part[..., self.positive] for part in np.split(totals, 3, axis=-1)))
+
+
+class LevelAccuracy(Metric):
+    """Gives the share of paths that are right down to each level. A shorter path must be right as a whole."""
+
+    names = tuple(f"level_{depth}_accuracy" for depth in range(1, MAX_LEVELS + 1))
+    formats = ("label",)
+
+    @classmethod
+    def names_for(cls, task: TaskSettings) -> tuple[str, ...]:
+        steps = max((label.count(LEVEL) for label in task.format.labels), default=0)
+        return cls.names[: steps + 1] if steps and cls.suits(task) else ()
+
+    def counts(self, sample: Sample) -> list[float]:
+        predicted = sample["prediction"].split(LEVEL) if sample["valid"] else []
+        true = sample["target"].split(LEVEL)
+        return [*(predicted[:depth] == true[:depth] for depth in range(1, MAX_LEVELS + 1)), 1]
 
 
 class SpanF1(ByClass):
