@@ -67,7 +67,8 @@ class ForeignSettings(RunSettings):
 
 @cache
 def settings_class(method: methods.Method) -> type[RunSettings]:
-    return type("RunSettings", (method.settings, RunSettings), {"needs_model": method.needs_model})
+    parents = (RunSettings,) if method.settings is SystemSettings else (method.settings, RunSettings)
+    return type("RunSettings", parents, {"needs_model": method.needs_model})
 
 
 def run_settings(values: Mapping[str, Any]) -> RunSettings:

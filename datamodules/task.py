@@ -102,8 +102,11 @@ class Task:
         self.train = examples.pick(train["id"])
         self.validation = examples.pick(validation.sort_values(["group", "id"])["id"])
         self.test = examples.pick(test.sort_values(["group", "id"])["id"])
-        if self.settings.format.kind == "grade" and not test["group"].duplicated().any():
-            raise UserError(f"No test query of {self.source.path} has two products to put in order. Add judgements.")
+        if self.settings.format.kind == "grade":
+            sizes = test["group"].value_counts()
+            self.source.counts["test queries with one product, which no metric counts"] = int((sizes == 1).sum())
+            if sizes.max() == 1:
+                raise UserError(f"No test query of {self.source.path} has two products to order. Add judgements.")
 
     def read(self, rows: pd.DataFrame) -> Examples:
         """Gives these rows of the index as examples, in any order."""

@@ -63,7 +63,7 @@ class GradedPairs(ProductLayout):
         written = {visible(text(cells["target"])) for _, cells in self.labelled_table(path)} - {""}
         grades = set(map(number_in, written))
         if written and None not in grades:
-            return {"format": grade_format(_levels([grade for grade in grades if grade is not None]))}
+            return {"format": grade_format(_levels({max(grade, 0) for grade in grades if grade is not None}))}
         for gains in KNOWN_GAINS:
             if written <= _with_initials(gains).keys():
                 return {"format": grade_format(gains)}

@@ -147,7 +147,7 @@ def test_holm_by_hand():
 def test_recall_and_ndcg_equal_scikit_learns():
     from sklearn.metrics import ndcg_score, top_k_accuracy_score
 
-    from benchmarks.scoring.metrics import TargetRank
+    from benchmarks.scoring.metrics.rankings import TargetRank
 
     random, scorer = np.random.default_rng(0), TargetRank([])
     scores, targets = random.random((200, 25)), random.integers(25, size=200)

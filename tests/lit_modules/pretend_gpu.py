@@ -190,9 +190,10 @@ class Machine:
             "memory_allocated": 0,
             "memory_reserved": 0,
             "max_memory_allocated": 2**20,
+            "get_rng_state": None,
             "get_rng_state_all": [],
         }
-        idle = ("empty_cache", "synchronize", "reset_peak_memory_stats", "manual_seed_all", "_lazy_init")
+        idle = ("empty_cache", "synchronize", "reset_peak_memory_stats", "manual_seed", "manual_seed_all", "_lazy_init")
         constants |= dict.fromkeys((*idle, "set_rng_state", "set_rng_state_all", "Stream", "default_stream"))
         constants |= dict.fromkeys(("stream", "device"), nullcontext())
         return {name: lambda *_, value=value, **__: value for name, value in constants.items()} | {

@@ -53,6 +53,7 @@ def test_the_second_stage_finds_an_answer_planted_in_the_features_and_leaves_lor
     settings = {
         "data": planted(tmp_path / "planted"),
         "candidates": 2,
+        "negatives": "uniform",
         "train_size": 256,
         "limit": 100,
         "batch_size": 16,

@@ -1,5 +1,7 @@
 """F1 over pairs of an attribute and a value."""
 
+from typing import Any
+
 import numpy as np
 
 from benchmarks.scoring.metrics.base import Metric
@@ -32,6 +34,12 @@ class PairF1(ByClass):
             for name, _ in pairs:
                 cells[row, self.places.get(name, -1)] += 1
         return cells.ravel()
+
+    def details(self, totals: np.ndarray) -> dict[str, Any]:
+        details = super().details(totals)
+        if not totals.reshape(3, -1)[:, -1].any():
+            del details["by_class"][OTHER]
+        return details
 
 
 class InventedValues(Metric):
