@@ -40,7 +40,8 @@ class Learner(Trainable):
     def __init__(self, name: str, settings: TrainingSettings, tasks: Mapping[str, Task]) -> None:
         super().__init__(name, settings, tasks)
         self.automatic_optimization = False  # A step is several packs, each with its own backward pass.
-        self.validation_loss = MeanMetric()
+        self._validation_loss: dict[str, MeanMetric] = {}
+        """It is made for each loop, since one that was reset in inference mode cannot be used outside it."""
         self.steps: float = 0
         """The length of the schedule."""
         self._sharded = False
@@ -100,8 +101,9 @@ class Learner(Trainable):
         for group, rate in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):
             group["lr"] = rate * rate_factor(self.settings, self.steps_done, self.steps)
 
-    def on_train_epoch_start(self) -> None:
-        self.train()  # from_pretrained leaves dropout off, and Lightning keeps the mode that it finds.
+    def on_train_batch_start(self, step: Step, index: int) -> None:
+        # from_pretrained leaves dropout off. Lightning keeps the mode that it finds, and cannot reach a frozen base.
+        self.train()
 
     def training_step(self, step: Step, index: int) -> Tensor:
         optimizer: Any = self.optimizers()
@@ -143,13 +145,13 @@ class Learner(Trainable):
         return flat[0]
 
     def validation_step(self, step: Step, index: int) -> None:
+        mean_loss = self._validation_loss.setdefault("mean", MeanMetric().to(self.device))
         if self.is_own_step(index):
-            self.validation_loss.update(torch.stack(list(self.losses(step.examples))).sum(), len(step.examples))
+            mean_loss.update(torch.stack(list(self.losses(step.examples))).sum(), len(step.examples))
         super().validation_step(step, index)
 
     def epoch_scores(self, prefix: str) -> dict[str, float]:
-        if prefix != "validation":
+        if not self._validation_loss:
             return super().epoch_scores(prefix)
-        loss = float(self.validation_loss.compute())
-        self.validation_loss.reset()
+        loss = float(self._validation_loss.pop("mean").compute())
         return {"validation/loss": loss, **super().epoch_scores(prefix)}

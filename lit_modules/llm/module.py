@@ -22,6 +22,7 @@ from lit_modules.engine.score import answer_losses
 from lit_modules.engine.sequence import Sequence as TokenSequence
 from lit_modules.engine.tree import Tokens
 from lit_modules.features.summaries import ItemSteps, Summariser, needed_items, no_photos, shows_photos, wanted_fields
+from lit_modules.hardware import device_of
 from lit_modules.learner import Learner
 from lit_modules.llm.backbone import Backbone
 from lit_modules.objectives import token_weights
@@ -130,6 +131,7 @@ class LanguageModel(Learner):
 
     def optimize_for_inference(self) -> None:
         if not self.server:
+            self.to(device_of(self.settings))  # A Trainer leaves the adapter on the CPU, away from its base.
             self.backbone.for_prediction()
 
     def limit(self, task: Task, example: Example) -> int:

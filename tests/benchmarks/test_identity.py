@@ -37,7 +37,6 @@ OTHER_VALUES = {
     "history": 2,
     "dataset": "other",
     "locale": "es",
-    "photos": ".",
     "endpoints": {"other": {"url": "http://127.0.0.1:1/v1"}},
     "stages": ["joint"],
     "prompt.keep": ["title"],
@@ -50,7 +49,7 @@ OTHER_VALUES = {
     "summaries.model": "random:llava",
     "summaries.api": "http://127.0.0.1:1/v1",
 }
-TESTED_APART = {"task", "tasks", "method", "module", "learns", "profile", "format", "source", "data", "adapter"}
+TESTED_APART = {"task", "tasks", "method", "module", "learns", "profile", "format", "source", "data", "adapter", "photos"}
 """These choose another experiment as a whole."""
 
 

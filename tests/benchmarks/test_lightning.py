@@ -24,7 +24,7 @@ SETTINGS = {"profile": "smoke", "device": "cpu", "train_size": 24, "limit": 4, "
 METHODS = [
     {"task": "esci", "lora": {"dropout": 0.1}},
     {"task": "queryner", "method": "bert"},
-    {"task": "bundles", "method": "bilstm", "learning_rate": 0.01, "batch_size": 100, "patience": None},
+    {"task": "bundles", "method": "bilstm", "learning_rate": 0.01, "batch_size": 100, "set": "patience=null"},
 ]
 
 
@@ -53,7 +53,8 @@ def test_every_loop_works_and_gives_what_the_runner_gives(settings):
 
     trainer().fit(module, data)
     assert sum(losses(module.history)) < sum(losses(run["card"]["history"]))
-    module.save(Path("saved"))
+    module.save(Path())
+    assert list(Path().glob("*.safetensors"))
 
 
 def test_the_rate_follows_the_trainers_steps_and_each_epoch_has_its_order():

@@ -144,12 +144,12 @@ def test_holm_by_hand():
     assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
 
 
-def test_recall_and_ndcg_equal_scikit_learns():
+def test_recall_and_ndcg_equal_scikit_learns(loaded):
     from sklearn.metrics import ndcg_score, top_k_accuracy_score
 
     from benchmarks.scoring.metrics.rankings import TargetRank
 
-    random, scorer = np.random.default_rng(0), TargetRank([])
+    random, scorer = np.random.default_rng(0), TargetRank(loaded("rerank").settings)
     scores, targets = random.random((200, 25)), random.integers(25, size=200)
     samples = [
         {"prediction": list(np.argsort(-row)), "target": target} for row, target in zip(scores, targets, strict=True)

@@ -350,7 +350,7 @@ def test_where_less_is_better_the_lowest_is_chosen(smoke):
     assert [score(floors, "invented_numbers", row) for row in (0, 1)] == [0, 1]
     assert pd.read_csv(benchmarks.predict(floors, "table.csv", "out.csv")).prediction.equals(rows.title)
 
-    run = smoke(**settings, keep_epoch="best", epochs=5, learning_rate=0.004, max_new_tokens=1)
+    run = smoke(**settings, keep_epoch="best", epochs=6, batch_size=16, learning_rate=0.003, max_new_tokens=1)
     by_epoch = [row["validation/own/invented_numbers"] for row in run["card"]["history"] if "validation/loss" in row]
     assert -run["card"]["validation_score"] == min(by_epoch) < max(by_epoch)
     assert benchmarks.compare([run]).pairs[0].against == "copy-input (floor)"

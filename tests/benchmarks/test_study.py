@@ -21,7 +21,7 @@ def test_all_four_studies_pass_and_train_each_adapter_once(cli):
     }
     assert len(list(Path("all").glob("*/report.html"))) == 4
     assert "mean of esci+queryner" in output
-    assert "Epoch" not in progress.split("[1/11]")[1].split("[5/11]")[0]  # merge-pairs trained these specialists.
+    assert "Epoch" not in progress.split("[1/11]")[1].split("[11/11]")[0]  # merge-pairs trained these specialists.
     trained = [
         card for card in map(json.loads, map(Path.read_text, Path().glob("checkpoints/*/card.json"))) if card["history"]
     ]
@@ -39,7 +39,7 @@ def test_plans_follow_the_profile_and_the_flags():
     cells = plan("baselines", Request.of(task="esci", model="mine"), 1)
     assert [cell.settings.model for cell in cells] == ["mine"] * 3 + ["google-bert/bert-base-uncased"]
     cells = plan("baselines", Request.of(task="esci", model="big", api="http://127.0.0.1:1/v1"), 1)
-    assert [cell.settings.method for cell in cells if cell.settings.api and cell.settings.model == "big"] == [
+    assert [cell.settings.method for cell in cells if cell.settings.served and cell.settings.model == "big"] == [
         "zero-shot",
         "few-shot",
     ]

@@ -18,6 +18,7 @@ from benchmarks import UserError
 from benchmarks.config import Request, resolve
 from datamodules.files.cache import cache_folder
 from lit_modules.features.summaries import Summariser, summary_prompt
+from lit_modules.llm.module import LanguageModel
 from lit_modules.pretrained import locate
 from lit_modules.tiny import PHOTO_TEMPLATE
 
@@ -120,7 +121,7 @@ def test_an_item_without_a_photo_falls_back_to_its_title(smoke, demo):
         assert run["rows"]["rerank"]["counts"]["items shown by title alone for lack of a usable photo"] == 1
     with pytest.raises(UserError, match="'vst' needs photos"):
         smoke("rerank", data=folder)
-    with pytest.raises(UserError, match="'mm' is for ranking tasks"):
+    with pytest.raises(UserError, match="'mm' gives answers of the kind ranking"):
         smoke("esci", method="mm")
     with pytest.raises(UserError, match="cannot see photos"):
         smoke("rerank", method="mm", model="random:llama")
@@ -188,7 +189,7 @@ def test_a_summarys_prompt_is_the_chat_templates_own():
     gap = "{{ turn.role }}:{{ '' if turn.content[0].type == 'image' else ' ' }}"  # As SmolVLM's has it.
     (folder / "chat_template.jinja").write_text(PHOTO_TEMPLATE.replace("{{ turn.role }}\n", gap))
     Image.new("RGB", (8, 8)).save("a.png")
-    system = Summariser(resolve(Request.of(task="rerank", profile="smoke", model=folder))).system
+    system = Summariser(resolve(Request.of(task="rerank", profile="smoke", model=folder)), LanguageModel).system
     (encoded,) = system.encoded(None, [summary_prompt("What?", Path("a.png"))], [1])
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}
     expected = tf.AutoProcessor.from_pretrained(folder).apply_chat_template([turn], add_generation_prompt=True)
