@@ -1,0 +1,1 @@
+"""Methods that need no pretrained model: linear models and boosted trees."""

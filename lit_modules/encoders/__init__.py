@@ -1,0 +1,1 @@
+"""The `encoder` method: a small pretrained encoder, fine-tuned."""
