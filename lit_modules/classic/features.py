@@ -14,7 +14,7 @@ from lit_modules.classic.schema import Sides
 from lit_modules.classic.tfidf import Terms, inverse_frequencies, weighted
 
 MAX_FIELD_CHARACTERS = 2_000
-MAX_SHARD_CHARACTERS = 5_000_000
+MAX_SHARD_CHARACTERS = 3_000_000
 MAX_SHARD_ROWS = 50_000
 
 

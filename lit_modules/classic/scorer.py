@@ -1,6 +1,7 @@
 """A linear model of labels or grades, on TF-IDF and overlap features."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -8,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
 from datamodules.examples import Example
-from datamodules.hashing import draw
+from datamodules.hashing import stable_hash
 from lit_modules.classic import svm
 from lit_modules.classic.features import Features, TextFeatures, shards
 from lit_modules.classic.schema import Schema, Sides
@@ -17,16 +18,30 @@ from lit_modules.system import Answer
 
 TERM_SCALES = (1.0, 0.3, 0.05)
 """Shrinking the terms regularises them: words that tell a category well are mostly noise in a judgement."""
-SHARPNESS = 4.0
+SHARPNESS = 6.0
 """What turns a margin into a logit, unless held-out rows say otherwise."""
+MAX_BLOCK_TERMS = 40_000_000
 MAX_PILOT_ROWS = 10_000
 MIN_HELD_OUT_ROWS = 30
 FOLDS = 5
 
 
-def folds_of(examples: Sequence[Example], seed: int) -> np.ndarray:
-    """Gives each example's fold. A group lies in one fold."""
-    return np.array([draw(f"fold/{example.group}", seed) % FOLDS for example in examples])
+class Block(NamedTuple):
+    """Training rows that are in memory together."""
+
+    features: Features
+    numbers: np.ndarray
+    folds: np.ndarray
+    """A group lies in one fold."""
+
+
+def _drained(parts: list[Block]) -> Block:
+    """Joins the parts and empties their list, which frees their memory before the fit."""
+    features, numbers, folds = zip(*parts, strict=True)
+    parts.clear()
+    terms = sparse.vstack([part.terms for part in features], format="csr")
+    overlap = np.concatenate([part.overlap for part in features])
+    return Block(Features(terms, overlap), np.concatenate(numbers), np.concatenate(folds))
 
 
 class LinearScorer:
@@ -40,16 +55,28 @@ class LinearScorer:
         self.sharpness = SHARPNESS if isinstance(self.targets, LabelTargets) else 1.0
 
     def fit(self, examples: Iterable[Example], seed: int) -> None:
-        """Averages a model per shard, so memory is bounded and time is linear in the rows."""
-        for number, shard in enumerate(shards(examples, self.features.fields)):
-            features = self.features(shard)
-            numbers = self.targets.numbers(shard)
+        """Averages a model per block of rows, so memory is bounded and time is linear in the rows."""
+        for number, (features, numbers, folds) in enumerate(self._blocks(examples, seed)):
             if number == 0:
-                self.fit_first_shard(features, numbers, folds_of(shard, seed), seed)
+                self.fit_first_block(features, numbers, folds, seed)
             else:
                 self.model = self.model.averaged_with(self._fitted(self._matrix(features), numbers, seed))
 
-    def fit_first_shard(self, features: Features, numbers: np.ndarray, folds: np.ndarray, seed: int) -> None:
+    def _blocks(self, examples: Iterable[Example], seed: int) -> Iterator[Block]:
+        """A rare label loses much if its rows are parted, so among many labels a block is several shards."""
+        parts: list[Block] = []
+        for shard in shards(examples, self.features.fields):
+            parts.append(self.block(shard, seed))
+            if self.has_few_labels or sum(part.features.terms.nnz for part in parts) >= MAX_BLOCK_TERMS:
+                yield _drained(parts)
+        if parts:
+            yield _drained(parts)
+
+    def block(self, examples: Sequence[Example], seed: int) -> Block:
+        folds = np.array([stable_hash(f"fold/{example.group}", seed) % FOLDS for example in examples])
+        return Block(self.features(examples), self.targets.numbers(examples), folds)
+
+    def fit_first_block(self, features: Features, numbers: np.ndarray, folds: np.ndarray, seed: int) -> None:
         known = np.ma.masked_invalid(features.overlap)
         self.means = known.mean(0).filled(0).astype(np.float32)
         # Together, the overlap features get the length that the terms have.
@@ -60,6 +87,8 @@ class LinearScorer:
         self.model = self._fitted(self._matrix(features), numbers, seed)
 
     def _matrix(self, features: Features, term_scale: float | None = None) -> sparse.csr_array:
+        if not self.has_few_labels:
+            return features.terms
         terms = features.terms * np.float32(term_scale or self.term_scale)
         standard = np.nan_to_num((features.overlap - self.means) / self.spreads)
         return sparse.hstack([terms, sparse.csr_array(standard)], format="csr")

@@ -22,8 +22,8 @@ MAX_WEIGHTS = 20_000_000
 MIN_WEIGHT = 1e-3
 UNSEEN_SCORE = -10.0
 """The score of a label that no training row has."""
-SOLVER: dict[str, Any] = {"dual": True, "tol": 0.1, "max_iter": 100}
-"""The tolerance is liblinear's own default. With a limit on the passes, time is linear in the rows."""
+SOLVER: dict[str, Any] = {"dual": True, "tol": 0.5, "max_iter": 50}
+"""A tighter tolerance doubles the time and moves no score. The limit on passes keeps time linear in the rows."""
 
 
 @dataclass
@@ -113,10 +113,11 @@ def _fit(machine: Any, features: sparse.csr_array, targets: np.ndarray) -> None:
 
 def _used_columns(features: sparse.csr_array) -> tuple[np.ndarray, sparse.csr_array]:
     """Drops the hash buckets that no row fills, since the solver's weights are dense."""
-    columns = np.flatnonzero(np.bincount(features.indices, minlength=1))
     places = np.zeros(features.shape[1], np.int32)
+    places[features.indices] = 1
+    columns = np.flatnonzero(places)
     places[columns] = np.arange(len(columns))
-    parts = (features.data.astype(np.float64), places[features.indices], features.indptr.astype(np.int32))
+    parts = (features.data, places[features.indices], features.indptr.astype(np.int32))
     return columns, sparse.csr_array(parts, (features.shape[0], len(columns)))
 
 
@@ -125,17 +126,19 @@ def _training_rows(
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Gives each label that has rows, with the rows to train it on."""
     count = len(targets)
+    # With wider types, the products below would first copy all the features.
+    numbers = np.arange(count, dtype=np.int32)
     if labels <= FEW_LABELS:
-        yield from ((label, np.arange(count)) for label in np.unique(targets))
+        yield from ((label, numbers) for label in np.unique(targets))
         return
-    members = sparse.csr_array((np.ones(count), (targets, np.arange(count))), (labels, count))
+    members = sparse.csr_array((np.ones(count, np.float32), (targets.astype(np.int32), numbers)), (labels, count))
     centroids = _largest(members @ features, CENTROID_TERMS)
     by_term = (normalize(centroids) if centroids.nnz else centroids).T.tocsr()
     nearest = [
         np.argpartition(-(features[start : start + 256] @ by_term).toarray(), HARD_NEGATIVES)[:, :HARD_NEGATIVES].copy()
         for start in range(0, count, 256)
     ]
-    places = (np.concatenate(nearest).ravel(), np.arange(count).repeat(HARD_NEGATIVES))
+    places = (np.concatenate(nearest).ravel(), numbers.repeat(HARD_NEGATIVES))
     near = members + sparse.csr_array((np.ones(count * HARD_NEGATIVES), places), (labels, count))
     random = np.random.default_rng(seed)
     size = min(count, max(MIN_RANDOM_NEGATIVES, FEW_LABELS * count // labels))

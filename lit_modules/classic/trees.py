@@ -9,7 +9,7 @@ import numpy as np
 from datamodules.examples import Example
 from lit_modules.classic.features import shards
 from lit_modules.classic.schema import Schema
-from lit_modules.classic.scorer import LinearScorer, folds_of
+from lit_modules.classic.scorer import LinearScorer
 from lit_modules.classic.targets import LabelTargets
 from lit_modules.system import Answer
 
@@ -63,10 +63,9 @@ class PairTrees:
             if tables:
                 tables.append(self._table(shard))
                 continue
-            features = self.linear.features(shard)
-            folds = folds_of(shard, seed)
-            self.linear.fit_first_shard(features, numbers[0], folds, seed)
-            tables.append(np.hstack([features.overlap, self.linear.out_of_fold(features, numbers[0], folds, seed)]))
+            block = self.linear.block(shard, seed)
+            self.linear.fit_first_block(*block, seed)
+            tables.append(np.hstack([block.features.overlap, self.linear.out_of_fold(*block, seed)]))
         return np.concatenate(tables), np.concatenate(numbers)
 
     def _table(self, examples: Sequence[Example]) -> np.ndarray:

@@ -21,6 +21,10 @@ class Row(NamedTuple):
     """For tagging, the position of each word's first token. Otherwise the row has one output."""
     cut: bool = False
 
+    @property
+    def outputs(self) -> int:
+        return len(self.word_starts) if self.word_starts else 1
+
 
 Forward = Callable[[Sequence[Row]], Tensor]
 """Gives float32 logits: a line for each row, or for each word of each row."""
@@ -150,9 +154,7 @@ def _norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def fastest_forward(network: Any, probe: Sequence[Row]) -> type[PackedForward] | type[StockForward]:
-    """Gives the packed way if it has the stock logits on the rows `probe`. A GPU is better served by padded rows."""
-    if network.device.type != "cpu":
-        return StockForward
+    """Gives the packed way if it has the stock logits on the rows `probe`."""
     try:
         logits = PackedForward(network, torch.float32)(probe)
     except (AttributeError, TypeError, RuntimeError, IndexError):  # Another architecture has other parts.

@@ -36,6 +36,13 @@ class RowTokenizer:
         encodings = self._tokenizer.encode_batch_fast(texts)
         return [Row(encoding.ids, encoding.type_ids, cut=bool(encoding.overflowing)) for encoding in encodings]
 
+    def probe(self) -> list[Row]:
+        """Gives rows of unequal length, on which to check a faster pass against the stock one."""
+        texts = [("red kettle", "Steel kettle with a red lid, 1.7 l"), ("lamp", "Desk lamp")]
+        if self.spans:
+            return [self._tagged(second.split(), first) for first, second in texts]
+        return [Row(encoding.ids, encoding.type_ids) for encoding in self._tokenizer.encode_batch_fast(texts)]
+
     def _tagged(self, words: list[str], context: str) -> Row:
         # Byte-level tokenizers know a word by the space before it.
         spaced = [f" {word}" for word in words[: self._max_length]]

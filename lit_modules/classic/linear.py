@@ -1,0 +1,62 @@
+"""`linear` on text, as a method and as a floor."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from datamodules.examples import Example, Examples
+from datamodules.task import Task
+from lit_modules.baselines.floors import TrainedFloor
+from lit_modules.classic.schema import Schema
+from lit_modules.classic.scorer import LinearScorer
+from lit_modules.classic.settings import LinearSettings
+from lit_modules.classic.spans import spans_of
+from lit_modules.classic.system import TextEstimator
+from lit_modules.classic.tagger import LinearTagger
+from lit_modules.system import Answer
+
+FLOOR_ROWS = 10_000
+"""Where the run trains nothing, the floor learns from so many training rows at most."""
+
+
+class Linear(TextEstimator):
+    Settings = LinearSettings
+    formats = ("label", "tags")
+
+    @staticmethod
+    def new_model(schema: Schema) -> LinearScorer | LinearTagger:
+        spans = spans_of(schema)
+        return LinearTagger(schema, spans) if spans else LinearScorer(schema)
+
+    @property
+    def chooses_on_validation(self) -> bool:
+        return False
+
+    def learn(self) -> None:
+        self.model = self.new_model(self.schema)
+        self.model.fit(self.only_task().train, self.settings.seed)
+
+
+class LinearFloor(TrainedFloor):
+    """Learns from the rows that the run's method learns from, so that the two differ only in the model."""
+
+    formats = Linear.formats
+
+    @cached_property
+    def examples(self) -> Examples:
+        if self.settings.trains and len(self.task.train):
+            return self.task.train
+        return self.task.training_sample(FLOOR_ROWS)
+
+    def applies(self) -> bool:
+        return super().applies() and bool(self.task.settings.prompt.fields)
+
+    def inputs(self) -> dict[str, Any]:
+        return {"examples": self.examples.fingerprint()} if super().applies() else {}
+
+    def prepare(self, pretrained: None) -> None:
+        self.model = Linear.new_model(Schema.of(self.task.settings))
+        self.model.fit(self.examples, self.settings.seed)
+
+    def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
+        return self.model.answer(examples)

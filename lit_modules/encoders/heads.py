@@ -1,0 +1,99 @@
+"""What an encoder's logits mean for each kind of answer: their loss, and the answers that they give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+
+from datamodules.examples import Example, Examples
+from lit_modules.classic.crf import Crf
+from lit_modules.classic.schema import Schema
+from lit_modules.classic.spans import TagSpans, spans_of
+from lit_modules.classic.targets import GradeTargets, LabelTargets
+from lit_modules.encoders.forward import Row
+from lit_modules.system import Answer
+
+
+class Head(nn.Module):
+    """Holds whatever is learnt that transformers' model has no place for."""
+
+    auto_class: Any = AutoModelForSequenceClassification
+    names: Sequence[str]
+    """What each logit stands for."""
+
+    def start_learning(self, examples: Examples) -> None:
+        """Takes what it must know from the training examples."""
+
+    def loss(self, logits: Tensor, examples: Sequence[Example], rows: Sequence[Row]) -> Tensor:
+        """Gives the sum over the lines of `logits`."""
+        raise NotImplementedError
+
+    def answers(self, logits: Tensor, examples: Sequence[Example], rows: Sequence[Row]) -> list[Answer]:
+        raise NotImplementedError
+
+
+class LabelHead(Head):
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self.targets = LabelTargets(schema)
+        self.names = schema.labels
+
+    def loss(self, logits: Tensor, examples: Sequence[Example], rows: Sequence[Row]) -> Tensor:
+        true = torch.as_tensor(self.targets.numbers(examples), device=logits.device)
+        return functional.cross_entropy(logits, true, reduction="sum")
+
+    def answers(self, logits: Tensor, examples: Sequence[Example], rows: Sequence[Row]) -> list[Answer]:
+        return self.targets.answers(examples, logits.cpu().numpy())
+
+
+class GradeHead(Head):
+    """Its one logit says where the grade lies between the lowest and the highest of training."""
+
+    names = ("grade",)
+    lowest: Tensor
+    spread: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets = GradeTargets()
+        self.register_buffer("lowest", torch.tensor(0.0))
+        self.register_buffer("spread", torch.tensor(1.0))
+
+    def start_learning(self, examples: Examples) -> None:
+        grades = {example.target for example in examples}
+        self.lowest.fill_(min(grades))
+        self.spread.fill_(max(grades) - min(grades) or 1)
+
+    def loss(self, logits: Tensor, examples: Sequence[Example], rows: Sequence[Row]) -> Tensor:
+        shares = (logits.new_tensor(self.targets.numbers(examples)) - self.lowest) / self.spread
+        return functional.binary_cross_entropy_with_logits(logits[:, 0], shares.clamp(0, 1), reduction="sum")
+
+    def answers(self, logits: Tensor, examples: Sequence[Example], rows: Sequence[Row]) -> list[Answer]:
+        return self.targets.answers(examples, (self.lowest + self.spread * logits.double().sigmoid()).cpu().numpy())
+
+
+class SpanHead(Head):
+    auto_class = AutoModelForTokenClassification
+
+    def __init__(self, spans: TagSpans) -> None:
+        super().__init__()
+        self.spans = spans
+        self.names = spans.tags
+        self.crf = Crf(len(spans.kinds))
+
+    def loss(self, logits: Tensor, examples: Sequence[Example], rows: Sequence[Row]) -> Tensor:
+        tags = [self.spans.tag_numbers(example, row.outputs) for example, row in zip(examples, rows, strict=True)]
+        return self.crf.loss(logits, [row.outputs for row in rows], tags)
+
+    def answers(self, logits: Tensor, examples: Sequence[Example], rows: Sequence[Row]) -> list[Answer]:
+        found = self.crf.decode(logits, [row.outputs for row in rows])
+        return [self.spans.answer(example, spans) for example, spans in zip(examples, found, strict=True)]
+
+
+def head_for(schema: Schema) -> Head:
+    if spans := spans_of(schema):
+        return SpanHead(spans)
+    return GradeHead() if schema.kind == "grade" else LabelHead(schema)

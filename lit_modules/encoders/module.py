@@ -1,0 +1,119 @@
+"""`encoder`: a small pretrained encoder, fine-tuned by a recipe that learns from a few thousand rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from datamodules.examples import Example
+from datamodules.task import Task
+from lit_modules.baselines.finetuned import FineTuned
+from lit_modules.classic.schema import Schema
+from lit_modules.encoders.forward import Row, StockForward, fastest_forward
+from lit_modules.encoders.heads import head_for
+from lit_modules.encoders.inputs import RowTokenizer
+from lit_modules.encoders.recipes import open_settings
+from lit_modules.encoders.settings import EncoderSettings
+from lit_modules.hardware import dtype_of
+from lit_modules.pretrained import Pretrained
+from lit_modules.system import Answer
+
+HEAD_FILE = "head.safetensors"
+TRANSITION_RATE = 2e-2
+
+
+class Encoder(FineTuned):
+    """It trains without dropout and leaves the embeddings as they are, which is faster and scores no worse."""
+
+    Settings = EncoderSettings
+    settings: EncoderSettings
+    formats = ("label", "tags")
+
+    @classmethod
+    def open_settings(cls, settings: Any, tasks: Mapping[str, Task]) -> dict[str, Any]:
+        return open_settings(settings, next(iter(tasks.values())))
+
+    def prepare(self, pretrained: Pretrained) -> None:
+        schema = Schema.of(self.only_task().settings)
+        self.head = head_for(schema)
+        self.load_network(
+            pretrained,
+            self.head.auto_class,
+            id2label=dict(enumerate(self.head.names)),
+            label2id={name: number for number, name in enumerate(self.head.names)},
+            ignore_mismatched_sizes=True,  # A model tuned for other labels gets a new output layer.
+        )
+        self.rows = RowTokenizer(schema, self.tokenizer, self.max_length)
+        self._adapt_network()
+
+    def _adapt_network(self) -> None:
+        base = self.network.base_model
+        getattr(base, "embeddings", base.get_input_embeddings()).requires_grad_(False)
+        for layer in self.network.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.p = 0
+        self._forward_class = fastest_forward(self.network.eval(), self.rows.probe())
+
+    def start_learning(self) -> None:
+        self.head.start_learning(self.only_task().train)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        pretrained = set(self.network.base_model.parameters())
+        weights = [weight for weight in self.network.parameters() if weight.requires_grad]
+        return [
+            {"params": [weight for weight in weights if weight in pretrained]},
+            {
+                "params": [weight for weight in weights if weight not in pretrained],
+                "lr": self.settings.head_learning_rate,
+            },
+            {"params": list(self.head.parameters()), "lr": TRANSITION_RATE},
+        ]
+
+    def _logits(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Tensor]]:
+        """Gives the numbers of each pack's rows, with their logits."""
+        # On a GPU, a call to attention for each length would cost more than padding does.
+        kind = self._forward_class if self.device.type == "cpu" else StockForward
+        dtype = getattr(torch, dtype_of(self.settings))
+        forward = None
+        for pack in self.batches([row.token_ids for row in rows], self.settings.engine.pack_tokens):
+            # A backward pass frees the graph that leads from the weights to their fused copies.
+            if forward is None or torch.is_grad_enabled():
+                forward = kind(self.network, dtype)
+            yield pack, forward([rows[number] for number in pack])
+
+    def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
+        rows = self.rows(examples)
+        outputs = sum(row.outputs for row in rows)
+        for pack, logits in self._logits(rows):
+            yield (
+                self.head.loss(logits, [examples[number] for number in pack], [rows[number] for number in pack])
+                / outputs
+            )
+
+    @torch.no_grad()
+    def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
+        rows = self.rows(examples)
+        answers = {}
+        for pack, logits in self._logits(rows):
+            found = self.head.answers(logits, [examples[number] for number in pack], [rows[number] for number in pack])
+            for number, answer in zip(pack, found, strict=True):
+                answer.prompt = "\n".join(self.rows.segments(answer.example))
+                answer.prompt_tokens = len(rows[number].token_ids)
+                answer.prompt_cut = rows[number].cut
+                answers[number] = answer
+            self.on_progress(len(pack))
+        return [answers[number] for number in range(len(examples))]
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if state := self.head.state_dict():
+            save_file(state, folder / HEAD_FILE)
+
+    def restore(self, folder: Path) -> None:
+        super().restore(folder)
+        self._adapt_network()
+        if self.head.state_dict():
+            self.head.load_state_dict(load_file(folder / HEAD_FILE))
