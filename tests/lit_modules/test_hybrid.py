@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import benchmarks
+from benchmarks.runs.explain import OPENING
 from benchmarks.runs.reopen import reopened
 from datamodules.prompts import Slot
 from lit_modules.bundlers.base import Sets, set_loss
@@ -111,7 +112,7 @@ def test_per_candidate_scores_are_those_of_plain_peft_on_the_same_embeddings(smo
 def test_per_candidate_ignores_order_and_packing_and_grows_linearly(planned):
     run = planned("bundles", method="per-candidate", candidates=200, limit=1)
     system, task = run.system, run.data.tasks["bundles"]
-    system.enter(1)
+    system.set_stage(1)
     system.start_learning()
     system.fusion.affinity.weights.data.normal_(std=0.01)
     (example,) = task.test.take([0])
@@ -170,7 +171,8 @@ def test_explain_asks_with_the_feature_tokens_in_view(smoke, cli):
     told = benchmarks.explain(run, sample["id"])
     assert told["prompt"].startswith(sample["prompt"] + "Yes")
     assert f"<fused {sample['prediction']}>" in told["prompt"]
-    assert told["explanation"]
+    assert told["explanation"].removeprefix(OPENING).strip()
+    assert benchmarks.explain(run, sample["id"], "Is it red?")["explanation"] != told["explanation"]
     status, _, error = cli("explain", run.folder, "--id", "nothing")
     assert (status, "no question with the id" in error) == (2, True)
 
@@ -238,7 +240,7 @@ def test_training_on_every_question_still_leaves_bundles_for_the_graph(smoke):
 
 def test_the_affinity_by_hand(planned):
     system = planned("bundles", method="per-candidate", fusion={"modalities": ["text", "ui"]}).system
-    system.enter(1)
+    system.set_stage(1)
     system.start_learning()
     system.fusion.affinity.weights.data = weights = torch.arange(1.0, 5)
     table = system.fusion.vectors["ui"]
