@@ -9,6 +9,7 @@ from benchmarks.libraries import as_program
 from benchmarks.speed.markdown import print_table
 from datamodules.errors import UserError
 
+NO_PEERS = "The peers are not installed. In the checkout, run: pip install '.[peers]'"
 RUN_FLAGS = ("--task", "--data", "--photos", "--profile", "--model", "--adapter", "--dtype", "--config", "--set")
 RACE_FLAGS = ("--rows", "--batch-sizes", "--repeats", "--only", "--once", "--breakdown", *RUN_FLAGS)
 OWN_FLAGS: dict[str, dict[str, Any]] = {
@@ -21,6 +22,9 @@ OWN_FLAGS: dict[str, dict[str, Any]] = {
     "--layers": {"type": int, "default": 32, "help": "fewer, for a small device"},
     "--batch-size": {"type": int, "default": 64, "help": "of plain generate"},
     "--share": {"type": float, "default": 1.0, "help": "of the official sizes"},
+    "--train-rows": {"type": int, "default": 128, "help": "examples to train on"},
+    "--table-rows": {"type": int, "default": 1_000_000, "help": "of the larger table"},
+    "--methods": {"nargs": "+", "default": ["linear", "boosted"], "help": "to time"},
     "folder": {"type": Path, "help": "for 3 GB of invented files"},
 }
 
@@ -36,7 +40,7 @@ def against_peer(
     **flags: Any,
 ) -> None:
     if not (breakdown or (find_spec("lm_eval") and find_spec("trl"))):
-        raise UserError("The peers are not installed. In the checkout, run: pip install '.[peers]'")
+        raise UserError(NO_PEERS)
     from benchmarks.config import Request, resolve
     from benchmarks.speed import race
     from benchmarks.speed.breakdown import HEADER
@@ -52,6 +56,21 @@ def against_peer(
         print_table(race.HEADER, race.race(settings, batch_sizes, repeats, only, once))
 
 
+def against_sentence_transformers(
+    rows: int, train_rows: int, batch_sizes: list[int], repeats: int, **flags: Any
+) -> None:
+    if not find_spec("sentence_transformers"):
+        raise UserError(NO_PEERS)
+    from benchmarks.config import Request, resolve
+    from benchmarks.libraries import library_call
+
+    job = {"task": "esci", "method": "encoder", "limit": rows, "train_size": train_rows, "validation_size": 0}
+    with library_call():
+        from benchmarks.speed import encoders
+
+        print_table(encoders.HEADER, encoders.encoder_race(resolve(Request.of(**job | flags)), batch_sizes, repeats))
+
+
 def main(work: str, **options: Any) -> None:
     if work == "shape":
         from benchmarks.speed import shape
@@ -61,6 +80,12 @@ def main(work: str, **options: Any) -> None:
         from benchmarks.speed import scale
 
         print_table(scale.HEADER, scale.scale_rows(**options))
+    elif work == "rows":
+        from benchmarks.speed import rows
+
+        print_table(rows.HEADER, rows.row_counts(**options))
+    elif work == "encoder":
+        against_sentence_transformers(**options)
     elif work == "photos":
         from benchmarks.config import Request, resolve
         from benchmarks.libraries import library_call
@@ -76,6 +101,8 @@ def main(work: str, **options: Any) -> None:
 WORKS = {
     "evaluate": ("beside lm-eval", RACE_FLAGS),
     "train": ("beside TRL", RACE_FLAGS),
+    "encoder": ("beside sentence-transformers", ("--rows", "--train-rows", "--batch-sizes", "--repeats", *RUN_FLAGS)),
+    "rows": ("linear and boosted on a large table, and on a tenth of it", ("--table-rows", "--methods")),
     "photos": ("summaries, beside a plain generate loop", ("--rows", *RUN_FLAGS)),
     "shape": ("Llama-2-7B's shape, beside plain transformers", ("--rows", "--layers", "--batch-size", "--repeats")),
     "scale": ("start-up, and files of the official sizes", ("folder", "--share")),

@@ -52,10 +52,10 @@ def _run(method: str, table: Path) -> tuple[float, float, float]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10), score
 
 
-def row_counts(rows: int, methods: Sequence[str]) -> Iterator[list[str]]:
+def row_counts(table_rows: int, methods: Sequence[str]) -> Iterator[list[str]]:
     """Gives rows under HEADER."""
     with TemporaryDirectory() as folder:
-        tables = {count: Path(folder, f"{count}.csv") for count in (rows // 10, rows)}
+        tables = {count: Path(folder, f"{count}.csv") for count in (table_rows // 10, table_rows)}
         for count, table in tables.items():
             write_pairs(table, count)
         for method in methods:

@@ -9,8 +9,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 FORBIDDEN = -1e4
 """The score of what cannot happen. Minus infinity would give gradients that are no numbers."""
-THRESHOLD = 0.35
-"""F1 gains from a span whose probability is above about half of the F1."""
 
 
 class Span(NamedTuple):
@@ -62,7 +60,7 @@ class Crf(nn.Module):
         return _log_partition(forward, lengths, scores).sum() - gold
 
     @torch.no_grad()
-    def decode(self, emissions: Tensor, lengths: Sequence[int], threshold: float = THRESHOLD) -> list[list[Span]]:
+    def decode(self, emissions: Tensor, lengths: Sequence[int], threshold: float) -> list[list[Span]]:
         """Gives each row's likeliest spans that do not overlap and whose probability is above `threshold`.
 
         The likeliest sequence of tags would suit a metric of whole rows, but F1 counts spans.

@@ -29,6 +29,8 @@ STEPS = 500
 MAX_EPOCHS = 30
 LEARNING_RATE = 0.1
 DROPOUT = 0.3
+THRESHOLD = 0.35
+"""F1 gains from a span whose probability is above about half of the F1."""
 
 
 @lru_cache(2**16)
@@ -126,7 +128,7 @@ class LinearTagger:
 
     def answer(self, examples: Sequence[Example]) -> list[Answer]:
         emissions = torch.from_numpy(self._hashed(examples)[:, self.vocabulary] @ self.weights.numpy())
-        found = self.crf.decode(emissions, [len(self._words(example)) for example in examples])
+        found = self.crf.decode(emissions, [len(self._words(example)) for example in examples], THRESHOLD)
         return [self.spans.answer(example, spans) for example, spans in zip(examples, found, strict=True)]
 
     def state(self) -> dict[str, np.ndarray]:

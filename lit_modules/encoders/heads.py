@@ -16,11 +16,18 @@ from lit_modules.classic.targets import GradeTargets, LabelTargets
 from lit_modules.encoders.forward import Row
 from lit_modules.system import Answer
 
+SPAN_THRESHOLD = 0.5
+"""It is higher than the linear tagger's, since a fine-tuned encoder is too sure of itself."""
+
 
 class Head(nn.Module):
     """Holds whatever is learnt that transformers' model has no place for."""
 
     auto_class: Any = AutoModelForSequenceClassification
+    usage = (
+        "This model reads no prompt and writes nothing. Load it with `{loader}`. Give its tokenizer {shown} as plain "
+        "text, with `return_token_type_ids=True` if the model has token types, cut to {max_length} tokens."
+    )
     names: Sequence[str]
     """What each logit stands for."""
 
@@ -52,6 +59,7 @@ class LabelHead(Head):
 class GradeHead(Head):
     """Its one logit says where the grade lies between the lowest and the highest of training."""
 
+    usage = f"{Head.usage} The grade is `lowest + spread * sigmoid(logit)`, by the numbers in `head.safetensors`."
     names = ("grade",)
     lowest: Tensor
     spread: Tensor
@@ -77,6 +85,12 @@ class GradeHead(Head):
 
 class SpanHead(Head):
     auto_class = AutoModelForTokenClassification
+    usage = (
+        "This model reads no prompt and writes nothing. Load it with `{loader}`. Give its tokenizer the words, each "
+        "after a space, and any other fields as a second text. A word's scores are those of its first token. They "
+        "were trained with the CRF in `head.safetensors`, whose last row and column stand for the edges of the text. "
+        "`lightning predict` uses it, and taking each word's best tag without it scores lower."
+    )
 
     def __init__(self, spans: TagSpans) -> None:
         super().__init__()
@@ -89,7 +103,7 @@ class SpanHead(Head):
         return self.crf.loss(logits, [row.outputs for row in rows], tags)
 
     def answers(self, logits: Tensor, examples: Sequence[Example], rows: Sequence[Row]) -> list[Answer]:
-        found = self.crf.decode(logits, [row.outputs for row in rows])
+        found = self.crf.decode(logits, [row.outputs for row in rows], SPAN_THRESHOLD)
         return [self.spans.answer(example, spans) for example, spans in zip(examples, found, strict=True)]
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from datamodules.examples import Example
+from datamodules.module import Step
 from datamodules.task import Task
 from lit_modules.baselines.finetuned import FineTuned
 from lit_modules.classic.schema import Schema
@@ -23,6 +24,18 @@ from lit_modules.system import Answer
 
 HEAD_FILE = "head.safetensors"
 TRANSITION_RATE = 2e-2
+"""The rate of the CRF's transitions, which begin at 0 and must grow to several logits."""
+
+
+class Pack(NamedTuple):
+    """Examples that went through the encoder together."""
+
+    numbers: list[int]
+    examples: list[Example]
+    rows: list[Row]
+    logits: Tensor
+    weight: float
+    """Each output's share of the loss of all packs."""
 
 
 class Encoder(FineTuned):
@@ -31,6 +44,7 @@ class Encoder(FineTuned):
     Settings = EncoderSettings
     settings: EncoderSettings
     formats = ("label", "tags")
+    _validation_packs: Sequence[Pack] = ()
 
     @classmethod
     def open_settings(cls, settings: Any, tasks: Mapping[str, Task]) -> dict[str, Any]:
@@ -72,40 +86,48 @@ class Encoder(FineTuned):
             {"params": list(self.head.parameters()), "lr": TRANSITION_RATE},
         ]
 
-    def _logits(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Tensor]]:
-        """Gives the numbers of each pack's rows, with their logits."""
+    def _packs(self, examples: Sequence[Example]) -> Iterator[Pack]:
+        rows = self.rows(examples)
+        outputs = sum(row.outputs for row in rows)
         # On a GPU, a call to attention for each length would cost more than padding does.
         kind = self._forward_class if self.device.type == "cpu" else StockForward
         dtype = getattr(torch, dtype_of(self.settings))
         forward = None
-        for pack in self.batches([row.token_ids for row in rows], self.settings.engine.pack_tokens):
+        for numbers in self.batches([row.token_ids for row in rows], self.settings.engine.pack_tokens):
             # A backward pass frees the graph that leads from the weights to their fused copies.
             if forward is None or torch.is_grad_enabled():
                 forward = kind(self.network, dtype)
-            yield pack, forward([rows[number] for number in pack])
+            chosen = [rows[number] for number in numbers]
+            yield Pack(numbers, [examples[number] for number in numbers], chosen, forward(chosen), 1 / outputs)
+
+    def validation_step(self, step: Step, index: int) -> None:
+        """One pass serves both the loss and the answers."""
+        self._validation_packs = list(self._packs(step.examples)) if self.is_own_step(index) else []
+        try:
+            super().validation_step(step, index)
+        finally:
+            self._validation_packs = []
 
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
-        rows = self.rows(examples)
-        outputs = sum(row.outputs for row in rows)
-        for pack, logits in self._logits(rows):
-            yield (
-                self.head.loss(logits, [examples[number] for number in pack], [rows[number] for number in pack])
-                / outputs
-            )
+        for pack in self._validation_packs or self._packs(examples):
+            yield self.head.loss(pack.logits, pack.examples, pack.rows) * pack.weight
 
     @torch.no_grad()
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
-        rows = self.rows(examples)
         answers = {}
-        for pack, logits in self._logits(rows):
-            found = self.head.answers(logits, [examples[number] for number in pack], [rows[number] for number in pack])
-            for number, answer in zip(pack, found, strict=True):
+        for pack in self._validation_packs or self._packs(examples):
+            found = self.head.answers(pack.logits, pack.examples, pack.rows)
+            for number, row, answer in zip(pack.numbers, pack.rows, found, strict=True):
                 answer.prompt = "\n".join(self.rows.segments(answer.example))
-                answer.prompt_tokens = len(rows[number].token_ids)
-                answer.prompt_cut = rows[number].cut
+                answer.prompt_tokens = len(row.token_ids)
+                answer.prompt_cut = row.cut
                 answers[number] = answer
-            self.on_progress(len(pack))
+            self.on_progress(len(found))
         return [answers[number] for number in range(len(examples))]
+
+    def usage(self) -> str:
+        shown = " and ".join("; ".join(f"`{name}`" for name in names) for names in self.rows.segment_fields)
+        return self.head.usage.format(shown=shown, loader=self.head.auto_class.__name__, max_length=self.max_length)
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -113,7 +113,7 @@ def test_an_export_scores_pairs_in_plain_transformers_as_the_run_did(smoke, cli)
 
 
 def test_it_learns_to_tag_and_predicts_as_it_was_scored(smoke, cli):
-    run = smoke("queryner", method="encoder", train_size=200, epochs=4, learning_rate=3e-3, floors=[], out="run")
+    run = smoke("queryner", method="encoder", train_size=320, epochs=5, learning_rate=5e-3, floors=[], out="run")
     assert run.method_results[0]["metrics"]["f1"]["value"] > 0.8
     samples = samples_of(run)
     queries = [sample["inputs"]["query"] for sample in samples] + ["lamp " * 200]
