@@ -103,7 +103,8 @@ class Race:
 
         model = self._peer("float32", "sdpa")
         if like_ours:
-            model.model.base_model.embeddings.requires_grad_(False)
+            for name, weight in model.model.named_parameters():
+                weight.requires_grad_(self.system.network.get_parameter(name).requires_grad)
             for layer in model.modules():
                 if isinstance(layer, torch.nn.Dropout):
                     layer.p = 0
@@ -131,7 +132,7 @@ class Race:
         return fit
 
     def training(self, batch_sizes: Sequence[int]) -> Iterator[Entry]:
-        """A step has the same rows for all. Tuned, the peer also drops what we drop: dropout and the embeddings."""
+        """A step has the same rows for all. Tuned, the peer also freezes what we freeze, and has no dropout."""
         step = self.system.settings.batch_size
         yield Entry(OURS, self.run.settings.dtype, self._we_train)
         yield Entry(f"{PEER} defaults", "", partial(self._peer_trains, "float32", step, False))

@@ -1,6 +1,7 @@
 """A linear model of labels or grades, on TF-IDF and overlap features."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.special import log_softmax
 
 from datamodules.examples import Example
 from datamodules.hashing import stable_hash
+from datamodules.text import plain_words
 from lit_modules.classic import svm
 from lit_modules.classic.features import Features, TextFeatures, shards
 from lit_modules.classic.schema import Schema, Sides
@@ -48,6 +50,7 @@ class LinearScorer:
     """It learns from training rows alone, so it is the same model as a method and as a floor."""
 
     def __init__(self, schema: Schema) -> None:
+        self.schema = schema
         self.targets = targets_of(schema)
         self.has_few_labels = self.targets.outputs <= svm.FEW_LABELS
         self.features = TextFeatures(schema.fields, Sides.of(schema.fields) if self.has_few_labels else None)
@@ -56,11 +59,18 @@ class LinearScorer:
 
     def fit(self, examples: Iterable[Example], seed: int) -> None:
         """Averages a model per block of rows, so memory is bounded and time is linear in the rows."""
+        if not self.has_few_labels:
+            examples = chain(self._label_names(), examples)
         for number, (features, numbers, folds) in enumerate(self._blocks(examples, seed)):
             if number == 0:
                 self.fit_first_block(features, numbers, folds, seed)
             else:
                 self.model = self.model.averaged_with(self._fitted(self._matrix(features), numbers, seed))
+
+    def _label_names(self) -> Iterator[Example]:
+        """Gives each label's name as a row of that label, so that a category without rows can still be given."""
+        for label in self.schema.labels:
+            yield Example("", "", label, {self.schema.fields[0]: plain_words(label)}, [], label)
 
     def _blocks(self, examples: Iterable[Example], seed: int) -> Iterator[Block]:
         """A rare label loses much if its rows are parted, so among many labels a block is several shards."""

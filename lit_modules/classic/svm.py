@@ -14,7 +14,7 @@ from sklearn.svm import LinearSVC, LinearSVR
 
 FEW_LABELS = 30
 """Up to so many labels, each is trained against every row. More labels share the same amount of work."""
-HARD_NEGATIVES = 10
+HARD_NEGATIVES = 25
 """Among many labels, a row is a negative for so many whose centroids are nearest to it."""
 MIN_RANDOM_NEGATIVES = 200
 CENTROID_TERMS = 500

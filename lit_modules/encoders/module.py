@@ -66,9 +66,11 @@ class Encoder(FineTuned):
     def _adapt_network(self) -> None:
         base = self.network.base_model
         getattr(base, "embeddings", base.get_input_embeddings()).requires_grad_(False)
-        for layer in self.network.modules():
-            if isinstance(layer, nn.Dropout):
-                layer.p = 0
+        for part in self.network.modules():
+            if isinstance(part, nn.Dropout):
+                part.p = 0
+            elif isinstance(part, nn.ModuleList) and len(part) == self.network.config.num_hidden_layers:
+                part[: int(len(part) * (self.settings.frozen_share or 0))].requires_grad_(False)
         self._forward_class = fastest_forward(self.network.eval(), self.rows.probe())
 
     def start_learning(self) -> None:

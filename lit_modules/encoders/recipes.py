@@ -20,6 +20,7 @@ class Recipe(NamedTuple):
     epochs: int
     min_steps: int
     """A small table gets more epochs, since a new head learns nothing in a dozen steps."""
+    frozen_share: float = 0.0
 
 
 SENTENCE_MODELS = (
@@ -27,7 +28,8 @@ SENTENCE_MODELS = (
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 )
 RELEVANCE_MODELS = ("cross-encoder/ms-marco-MiniLM-L6-v2", "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1")
-PAIRS = Recipe(*RELEVANCE_MODELS, learning_rate=6e-5, head_learning_rate=2e-3, epochs=2, min_steps=45)
+PAIRS = Recipe(*RELEVANCE_MODELS, learning_rate=1e-4, head_learning_rate=2e-3, epochs=2, min_steps=45, frozen_share=0.5)
+"""A relevance model already knows how to compare, and training all its layers on noisy labels spoils that."""
 TEXTS = Recipe(*SENTENCE_MODELS, learning_rate=1e-4, head_learning_rate=5e-3, epochs=3, min_steps=100)
 SPANS = Recipe(*SENTENCE_MODELS, learning_rate=2e-4, head_learning_rate=5e-3, epochs=3, min_steps=300)
 MAX_EPOCHS = 20
@@ -68,6 +70,8 @@ def open_settings(settings: EncoderSettings, task: Task) -> dict[str, Any]:
         "learning_rate": settings.learning_rate or (recipe.learning_rate if is_known else SEARCHED_RATES[1]),
         "head_learning_rate": settings.head_learning_rate or recipe.head_learning_rate,
     }
+    if settings.frozen_share is None:
+        values["frozen_share"] = recipe.frozen_share if is_known else 0.0
     if not (is_known or settings.learning_rate or settings.search.learning_rate) and len(task.validation):
         values["search"] = settings.search.model_copy(update={"learning_rate": SEARCHED_RATES})
     return values

@@ -153,12 +153,12 @@ def test_many_labels_are_learnt_over_blocks_within_a_budget_of_weights(monkeypat
     labels = invented_words(60)
     filler = invented_words(40, seed=1)
     chance = random.Random(0)
-    # The rows are sorted, so each block lacks half the labels. The last label has no row at all.
+    # The rows are sorted, so each block lacks half the labels. The last label has only its name.
     rows = [example(label, title=f"{label} {chance.choice(filler)}") for label in labels[:-1] for _ in range(6)]
     model = Linear.new_model(Schema("label", labels, ["title"]))
     model.fit(rows, 0)
-    answers = model.answer([example(title=f"{filler[0]} {label}") for label in labels[:-1]])
-    assert [answer.prediction for answer in answers] == labels[:-1]
+    answers = model.answer([example(title=f"{filler[0]} {label}") for label in labels])
+    assert [answer.prediction for answer in answers] == labels
     assert model.model.weights.nnz <= 60 * 30
     assert all(len(answer.scores) == 20 and answer.prediction in answer.scores for answer in answers)
 
