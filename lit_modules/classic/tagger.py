@@ -126,9 +126,13 @@ class LinearTagger:
         squares.index_copy_(0, rows, summed)
         self.weights.index_copy_(0, rows, weights.addcdiv_(gradient, summed.add_(0.01).sqrt_(), value=-LEARNING_RATE))
 
+    def emissions(self, examples: Sequence[Example]) -> tuple[torch.Tensor, list[int]]:
+        """Gives a line of tag scores per word, and each example's number of lines."""
+        scores = self._hashed(examples)[:, self.vocabulary] @ self.weights.numpy()
+        return torch.from_numpy(scores), [len(self._words(example)) for example in examples]
+
     def answer(self, examples: Sequence[Example]) -> list[Answer]:
-        emissions = torch.from_numpy(self._hashed(examples)[:, self.vocabulary] @ self.weights.numpy())
-        found = self.crf.decode(emissions, [len(self._words(example)) for example in examples], THRESHOLD)
+        found = self.crf.decode(*self.emissions(examples), THRESHOLD)
         return [self.spans.answer(example, spans) for example, spans in zip(examples, found, strict=True)]
 
     def state(self) -> dict[str, np.ndarray]:

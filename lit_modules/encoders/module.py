@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.numpy import load_file, save_file
 from torch import Tensor, nn
 
 from datamodules.examples import Example
@@ -74,7 +74,7 @@ class Encoder(FineTuned):
         self._forward_class = fastest_forward(self.network.eval(), self.rows.probe())
 
     def start_learning(self) -> None:
-        self.head.start_learning(self.only_task().train)
+        self.head.start_learning(self.only_task().train, self.settings.seed)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         pretrained = set(self.network.base_model.parameters())
@@ -133,11 +133,11 @@ class Encoder(FineTuned):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        if state := self.head.state_dict():
+        if state := self.head.state():
             save_file(state, folder / HEAD_FILE)
 
     def restore(self, folder: Path) -> None:
         super().restore(folder)
         self._adapt_network()
         if self.head.state_dict():
-            self.head.load_state_dict(load_file(folder / HEAD_FILE))
+            self.head.load_state(load_file(folder / HEAD_FILE))
