@@ -5,13 +5,14 @@ from lit_modules.classic.schema import Schema, Sides
 from lit_modules.classic.settings import BoostedSettings
 from lit_modules.classic.svm import FEW_LABELS
 from lit_modules.classic.system import TextEstimator
+from lit_modules.classic.targets import targets_of
 from lit_modules.classic.trees import PairTrees
 
 
 class Boosted(TextEstimator):
     Settings = BoostedSettings
     settings: BoostedSettings
-    formats = ("label",)
+    formats = ("label", "grade")
 
     @staticmethod
     def new_model(schema: Schema) -> PairTrees:
@@ -19,7 +20,7 @@ class Boosted(TextEstimator):
 
     def check(self) -> None:
         super().check()
-        if not Sides.of(self.schema.fields) or len(self.schema.labels) > FEW_LABELS:
+        if not Sides.of(self.schema.fields) or targets_of(self.schema).outputs > FEW_LABELS:
             raise UserError(
                 f"'{self.name}' judges a pair of texts, so it needs two fields or more and {FEW_LABELS} labels at "
                 f"most. Use --method linear or --method encoder for {self.only_task().name}."

@@ -11,7 +11,7 @@ from datamodules.examples import Example
 from datamodules.text import flat_text, visible
 from lit_modules.classic.overlap import Column, Spelling, overlap
 from lit_modules.classic.schema import Sides
-from lit_modules.classic.tfidf import Terms, inverse_frequencies, weighted
+from lit_modules.classic.tfidf import BUCKETS, Terms, inverse_frequencies, weighted
 
 MAX_FIELD_CHARACTERS = 2_000
 MAX_SHARD_CHARACTERS = 3_000_000
@@ -50,10 +50,21 @@ class Features(NamedTuple):
 class TextFeatures:
     """The first examples that it is given fix the weights of the terms."""
 
-    def __init__(self, fields: Sequence[str], sides: Sides | None, idf: np.ndarray | None = None) -> None:
+    def __init__(self, fields: Sequence[str], sides: Sides | None) -> None:
         self.fields = fields
         self.sides = sides
-        self.idf = idf
+        self.idf: np.ndarray | None = None
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Most buckets hold no term and share the highest weight, so only the others are listed."""
+        assert self.idf is not None
+        highest = self.idf.max()
+        listed = np.flatnonzero(self.idf < highest)
+        return {"idf.highest": np.array([highest]), "idf.buckets": listed, "idf.values": self.idf.take(listed)}
+
+    def load_state(self, state: dict[str, np.ndarray]) -> None:
+        self.idf = np.full((len(Terms._fields), BUCKETS), state["idf.highest"][0])
+        self.idf.put(state["idf.buckets"], state["idf.values"])
 
     def __call__(self, examples: Sequence[Example]) -> Features:
         texts = {name: [visible(field_text(example, name)) for example in examples] for name in self.fields}

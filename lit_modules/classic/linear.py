@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from safetensors.numpy import load_file, save_file
+
 from datamodules.examples import Example, Examples
+from datamodules.files.cache import built_once, cache_folder
+from datamodules.hashing import digest, digest_files
 from datamodules.task import Task
 from lit_modules.baselines.floors import TrainedFloor
 from lit_modules.classic.schema import Schema
 from lit_modules.classic.scorer import LinearScorer
 from lit_modules.classic.settings import LinearSettings
 from lit_modules.classic.spans import spans_of
-from lit_modules.classic.system import TextEstimator
+from lit_modules.classic.system import WEIGHTS, TextEstimator
 from lit_modules.classic.tagger import LinearTagger
 from lit_modules.system import Answer
 
@@ -21,7 +26,7 @@ FLOOR_ROWS = 10_000
 
 class Linear(TextEstimator):
     Settings = LinearSettings
-    formats = ("label", "tags")
+    formats = ("label", "grade", "tags", "attributes")
 
     @staticmethod
     def new_model(schema: Schema) -> LinearScorer | LinearTagger:
@@ -55,8 +60,16 @@ class LinearFloor(TrainedFloor):
         return {"examples": self.examples.fingerprint()} if super().applies() else {}
 
     def prepare(self, pretrained: None) -> None:
-        self.model = Linear.new_model(Schema.of(self.task.settings))
+        """The fit is cached, since the runs that one compares share it."""
+        schema = Schema.of(self.task.settings)
+        self.model = Linear.new_model(schema)
+        code = digest_files(Path(__file__).parent.glob("*.py"))
+        key = digest([schema, self.examples.fingerprint(), self.settings.seed, code])
+        self.model.load_state(load_file(built_once(cache_folder("floors") / key, self._fit) / WEIGHTS))
+
+    def _fit(self, folder: Path) -> None:
         self.model.fit(self.examples, self.settings.seed)
+        save_file(self.model.state(), folder / WEIGHTS)
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
         return self.model.answer(examples)

@@ -1,7 +1,8 @@
 """What a text model must know of its task: the kind of answer, the labels, and which fields it compares."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from datamodules.settings import TaskSettings
@@ -13,10 +14,12 @@ class Schema(NamedTuple):
     kind: str
     labels: list[str]
     fields: list[str]
+    by_category: Mapping[str, Sequence[str]] = MappingProxyType({})
+    """The attributes that a category's products may have."""
 
     @classmethod
     def of(cls, task: TaskSettings) -> "Schema":
-        return cls(task.format.kind, task.format.labels, task.prompt.fields)
+        return cls(task.format.kind, task.format.labels, task.prompt.fields, task.format.by_category)
 
 
 class Sides(NamedTuple):

@@ -143,9 +143,8 @@ class LinearScorer:
         return self.targets.answers(examples, self.scores(self.features(examples)) * np.float32(self.sharpness))
 
     def state(self) -> dict[str, np.ndarray]:
-        assert self.features.idf is not None
         return {
-            "idf": self.features.idf,
+            **self.features.state(),
             "means": self.means,
             "spreads": self.spreads,
             "scales": np.array([self.term_scale, self.sharpness]),
@@ -153,7 +152,7 @@ class LinearScorer:
         }
 
     def load_state(self, state: dict[str, np.ndarray]) -> None:
-        self.features.idf = state["idf"]
+        self.features.load_state(state)
         self.means = state["means"]
         self.spreads = state["spreads"]
         self.term_scale, self.sharpness = state["scales"].tolist()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import regex
 
 from datamodules.examples import Example
+from datamodules.formats.attributes import Attributes
 from datamodules.formats.tags import OUTSIDE, Tags
 from datamodules.text import TOKEN, flat_text, visible
 from lit_modules.classic.crf import Span, tag_numbers
@@ -56,6 +57,7 @@ class AttributeSpans(TagSpans):
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
         fields = schema.fields
+        self._format = Attributes(schema.labels, schema.by_category, fields)
         self._field = "title" if "title" in fields else fields[0]
         self._context_fields = [name for name in fields if name != self._field]
 
@@ -88,7 +90,7 @@ class AttributeSpans(TagSpans):
             listed = values.setdefault(self.kinds[kind], [])
             if visible(value) not in map(visible, listed):
                 listed.append(value)
-        return Answer(example, values)
+        return Answer(example, self._format.restricted(example.fields, values))
 
 
 def spans_of(schema: Schema) -> TagSpans | None:

@@ -105,7 +105,7 @@ class TextEstimator(Estimator):
             schema = Schema(**json.loads(Path(folder, SCHEMA).read_bytes()))
             model = cls.new_model(schema)
             model.load_state(load_file(Path(folder, WEIGHTS)))
-        except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
+        except (OSError, ValueError, TypeError, LookupError, SafetensorError) as error:
             cause = first_line(error)
             raise UserError(f"{folder} holds no whole {cls.__name__} model ({cause}). Train it again.") from error
         return Exported(schema, model)

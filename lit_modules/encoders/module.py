@@ -43,7 +43,7 @@ class Encoder(FineTuned):
 
     Settings = EncoderSettings
     settings: EncoderSettings
-    formats = ("label", "tags")
+    formats = ("label", "grade", "tags", "attributes")
     _validation_packs: Sequence[Pack] = ()
 
     @classmethod

@@ -198,8 +198,10 @@ def test_a_degenerate_table_gives_its_most_common_target(method, kind, labels, r
     assert model.answer([example(query="🙂", title="電気ケトル 1.7")])[0].prediction == rows[0][2]
 
 
-@pytest.mark.parametrize(("task", "method"), [("esci", Linear), ("queryner", Linear), ("esci", Boosted)])
-def test_a_run_is_reused_predicts_and_exports_with_the_same_answers(smoke, cli, task, method):
+@pytest.mark.parametrize(
+    ("task", "method"), [("esci", Linear), ("queryner", Linear), ("attributes", Linear), ("relevance", Boosted)]
+)
+def test_a_run_predicts_and_exports_with_the_answers_that_were_scored(smoke, cli, task, method):
     name = method.__name__.lower()
     run = smoke(task, method=name, train_size=120, floors=[], out="run")
     assert next(iter(run.method_results[0]["metrics"].values()))["value"] > 0.6

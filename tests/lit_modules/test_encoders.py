@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
+from lightning import Callback
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
@@ -100,16 +102,45 @@ def samples_of(run):
     return [sample for sample in run.samples() if sample["system"] == "encoder"]
 
 
+def plain_logits(run):
+    tokenizer = tf.AutoTokenizer.from_pretrained("model")
+    model = tf.AutoModelForSequenceClassification.from_pretrained("model").requires_grad_(False)
+    for sample in samples_of(run):
+        pair = (sample["inputs"]["query"], sample["inputs"]["title"])
+        yield sample, model(**tokenizer(*pair, return_token_type_ids=True, return_tensors="pt")).logits[0]
+
+
 def test_an_export_scores_pairs_in_plain_transformers_as_the_run_did(smoke, cli):
     run = smoke(method="encoder", floors=[], out="run")
     assert cli("export", "run", "--out", "model")[0] == 0
-    tokenizer = tf.AutoTokenizer.from_pretrained("model")
-    model = tf.AutoModelForSequenceClassification.from_pretrained("model")
-    for sample in samples_of(run):
-        inputs = tokenizer(sample["inputs"]["query"], sample["inputs"]["title"], return_token_type_ids=True)
-        logits = model(**inputs.convert_to_tensors("pt", prepend_batch_axis=True)).logits[0]
-        expected = dict(zip(model.config.id2label.values(), logits.log_softmax(-1).tolist(), strict=True))
-        assert sample["scores"] == pytest.approx(expected, abs=1e-5)
+    labels = tf.AutoConfig.from_pretrained("model").id2label.values()
+    for sample, logits in plain_logits(run):
+        assert sample["scores"] == pytest.approx(
+            dict(zip(labels, logits.log_softmax(0).tolist(), strict=True)), abs=1e-5
+        )
+
+
+def test_an_interrupted_run_ends_with_the_same_weights(smoke, monkeypatch):
+    class Interrupt(Callback):
+        def on_train_batch_start(self, trainer, module, step, index):
+            if step.number == 3:
+                raise KeyboardInterrupt
+
+    settings = {"method": "encoder", "floors": [], "batch_size": 4, "epochs": 2, "frozen_share": 0.5}
+    whole = smoke("attributes", **settings)
+    Path("again").mkdir()
+    monkeypatch.chdir("again")
+    with pytest.raises(KeyboardInterrupt):
+        smoke("attributes", **settings, callbacks=[Interrupt()])
+    assert list(Path("checkpoints").glob("*.resume"))
+    assert smoke("attributes", **settings)["card"]["weights"] == whole["card"]["weights"]
+
+
+def test_the_head_has_its_own_rate_and_the_lower_layers_none(planned):
+    system = planned(method="encoder", frozen_share=0.5).system
+    rates = {weight: group["lr"] for group in system._optimizer().param_groups for weight in group["params"]}
+    lower, upper = (layer.output.dense.weight for layer in system.network.bert.encoder.layer)
+    assert [rates.get(weight) for weight in (lower, upper, system.network.classifier.weight)] == [None, 1e-3, 2e-3]
 
 
 def test_it_learns_to_tag_and_predicts_as_it_was_scored(smoke, cli):
@@ -122,6 +153,17 @@ def test_it_learns_to_tag_and_predicts_as_it_was_scored(smoke, cli):
     *predictions, long = [json.loads(line)["prediction"] for line in Path("answers.jsonl").read_text().splitlines()]
     assert predictions == [sample["prediction"] for sample in samples]
     assert len(long) == 200
+
+
+def test_an_export_gives_the_grades_as_its_card_says(smoke, cli):
+    run = smoke("relevance", method="encoder", floors=[], out="run")
+    assert cli("export", "run", "--out", "model")[0] == 0
+    assert "lowest + spread * sigmoid(logit)" in Path("model/README.md").read_text()
+    head = load_file("model/head.safetensors")
+    for sample, logits in plain_logits(run):
+        assert sample["prediction"] == pytest.approx(
+            float(head["lowest"] + head["spread"] * logits.sigmoid()), abs=1e-5
+        )
 
 
 def test_a_model_without_a_recipe_gets_its_rate_from_validation(smoke):
