@@ -22,8 +22,8 @@ MAX_WEIGHTS = 20_000_000
 MIN_WEIGHT = 1e-3
 UNSEEN_SCORE = -10.0
 """The score of a label that no training row has."""
-SOLVER: dict[str, Any] = {"dual": True, "tol": 0.5, "max_iter": 50}
-"""A tighter tolerance doubles the time and moves no score. The limit on passes keeps time linear in the rows."""
+SOLVER: dict[str, Any] = {"dual": True, "tol": 0.5, "max_iter": 12}
+"""More passes, or a tighter tolerance, cost several times as much and move no score on validation."""
 
 
 @dataclass
