@@ -368,7 +368,7 @@ profiles:
       amazon_toys: *smoke-rerank
     methods:
       bert: {model: "random:bert"}
-      encoder: {model: "random:bert"}
+      encoder: {model: "random:bert", learning_rate: 1.0e-3}
       t5: {model: "random:t5"}
       per-candidate-vst: {summaries: {model: "random:llava"}}
       clhe: &smoke-bundler {epochs: 2, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: []}}
@@ -427,7 +427,9 @@ profiles:
       linear: &every-row {train_size: all, validation_size: 2000}
       boosted: *every-row
       sasrec: *every-row
-      encoder: &encoder {<<: *every-row, model: null}
+      encoder: &encoder # A null is chosen by the task. The others undo what a profile sets for language models.
+        {<<: *every-row, model: null, epochs: null, learning_rate: null, patience: null, max_length: 128,
+         schedule: linear, optimizer: adamw, dtype: auto, needs_gpu: false}
       bert: &bert
         model: google-bert/bert-base-uncased
         learning_rate: 3.0e-5

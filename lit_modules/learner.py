@@ -71,15 +71,20 @@ class Learner(Trainable):
     def trainable(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Gives the trainable weights as an optimiser takes them. A group may have a rate of its own."""
+        return [{"params": list(self.trainable().values())}]
+
     def _optimizer(self) -> torch.optim.Optimizer:
         settings = self.settings
-        if not (weights := list(self.trainable().values())):
+        if not self.trainable():
             raise UserError(f"'{self.name}' has no weights to train here. Load a method that trains, with no adapter.")
+        groups = self.parameter_groups()
         if settings.optimizer == "paged_adamw_8bit":
             kind = bitsandbytes().optim.PagedAdamW8bit
-            return kind(weights, settings.learning_rate, weight_decay=settings.weight_decay)
+            return kind(groups, settings.learning_rate, weight_decay=settings.weight_decay)
         kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-        return kind(weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+        return kind(groups, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
 
     def configure_optimizers(self) -> Any:
         data = getattr(self.trainer, "datamodule", None)

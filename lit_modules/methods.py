@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from datamodules.classes import named_class
 from lit_modules import settings
+from lit_modules.classic.settings import BoostedSettings, LinearSettings
+from lit_modules.encoders.settings import EncoderSettings
 from lit_modules.settings import SystemSettings
 
 LANGUAGE_MODEL = "lit_modules.llm.module:LanguageModel"
@@ -24,6 +26,9 @@ BUILT_IN = {
     "lit_modules.llm.per_candidate:PerCandidate": Method(settings.HybridSettings),
     "lit_modules.baselines.encoder:Classifier": Method(settings.ClassifierSettings),
     "lit_modules.baselines.seq2seq:Seq2Seq": Method(settings.FineTunedSettings),
+    "lit_modules.classic.linear:Linear": Method(LinearSettings, needs_model=False),
+    "lit_modules.classic.boosted:Boosted": Method(BoostedSettings, needs_model=False),
+    "lit_modules.encoders.module:Encoder": Method(EncoderSettings),
     "lit_modules.baselines.floors:Floor": Method(settings.FloorSettings, learns=False, needs_model=False),
     "lit_modules.baselines.given:GivenAnswers": Method(settings.PredictionSettings, learns=False, needs_model=False),
     "lit_modules.bundlers.clhe:Clhe": Method(settings.BundleModelSettings, needs_model=False),

@@ -93,6 +93,11 @@ class System(LightningModule):
                 f"{settings.format.kind}. Choose another method: `lightning tasks` lists them."
             )
 
+    @classmethod
+    def open_settings(cls, settings: Any, tasks: Mapping[str, Task]) -> dict[str, Any]:
+        """Gives a value for each setting that it chooses by the data, where the user has left that open."""
+        return {}
+
     @staticmethod
     def preview(task: Task, example: Example) -> str:
         return f"{task.prompt(example).plain_text()} {task.answer(example)}"

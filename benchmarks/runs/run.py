@@ -45,6 +45,7 @@ class Run:
         if check and not (path / RESULTS).exists():
             check_gpu(settings)
         self.data = load_data(settings, kind.learns_from)
+        self.settings = settings = settings.model_copy(update=kind.open_settings(settings, self.data.tasks))
         self.floors = new_floors(settings, self.data)
         fingerprints = {name: task.fingerprint() for name, task in self.data.tasks.items()}
         self.given_card = read_card(Path(settings.adapter)) if settings.adapter else None

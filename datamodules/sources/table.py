@@ -1,6 +1,7 @@
 """Any task without items, from one plain table."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,7 @@ class TableSource(Source):
         self.account.columns = dict.fromkeys(self.layout.named) | table.headers
         if subject := self.layout.subject_header(table):
             table.spellings["(subject)"] = [subject]
-        rows = pd.DataFrame(self._usable_rows(table), dtype=object)
+        rows = _frame(self._usable_rows(table))
         self.account.read = self.account.left_out.total() + (rows["lines"].sum() if len(rows) else 0)
         self.account.check(self.path, self.settings.max_left_out)
         for name in self.layout.required:
@@ -149,6 +150,12 @@ class TableSource(Source):
 
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:
         return zip(rows["id"], rows["fields"], rows["target"], strict=True)
+
+
+def _frame(rows: Iterator[dict[str, object]]) -> pd.DataFrame:
+    """Builds the frame in parts, since a dictionary for every row at once would take twice its memory."""
+    parts = [pd.DataFrame(part, dtype=object) for part in iter(lambda: list(islice(rows, 5000)), [])]
+    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
 
 
 def _numbered(names: pd.Series) -> pd.Series:

@@ -3,6 +3,7 @@
 from datamodules.classes import named_class
 from datamodules.errors import unknown
 from lit_modules.baselines import floors, item_floors, lexical_floors
+from lit_modules.classic.linear import LinearFloor
 
 FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
     "majority": (floors.Majority, floors.MajoritySet),
@@ -10,6 +11,7 @@ FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
     "bm25": (lexical_floors.Bm25,),
     "dictionary": (lexical_floors.Dictionary,),
     "frequent-tag": (floors.FrequentTag,),
+    "linear": (LinearFloor,),
     "constant": (floors.Constant,),
     "lead": (floors.Lead,),
     "copy-bullets": (floors.CopyBullets,),
