@@ -1,0 +1,1 @@
+"""Rankers of items that need no language model."""
