@@ -1,11 +1,12 @@
 from argparse import SUPPRESS, ArgumentParser
-from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from benchmarks import speed
 from benchmarks.cli import ARGUMENTS, reported
+from benchmarks.libraries import as_program
+from benchmarks.speed.markdown import print_table
 from datamodules.errors import UserError
 
 RUN_FLAGS = ("--task", "--data", "--photos", "--profile", "--model", "--adapter", "--dtype", "--config", "--set")
@@ -22,13 +23,6 @@ OWN_FLAGS: dict[str, dict[str, Any]] = {
     "--share": {"type": float, "default": 1.0, "help": "of the official sizes"},
     "folder": {"type": Path, "help": "for 3 GB of invented files"},
 }
-
-
-def _print(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header)):
-        print(f"| {' | '.join(row)} |")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def against_peer(
@@ -53,28 +47,28 @@ def against_peer(
         flags |= {"limit": rows} | ({} if "adapter" in flags else {"method": "zero-shot"})
     settings = resolve(Request.of(**flags))
     if breakdown:
-        _print(HEADER, race.our_breakdown(settings))
+        print_table(HEADER, race.our_breakdown(settings))
     else:
-        _print(race.HEADER, race.race(settings, batch_sizes, repeats, only, once))
+        print_table(race.HEADER, race.race(settings, batch_sizes, repeats, only, once))
 
 
 def main(work: str, **options: Any) -> None:
     if work == "shape":
         from benchmarks.speed import shape
 
-        _print(shape.HEADER, shape.shape_race(**options))
+        print_table(shape.HEADER, shape.shape_race(**options))
     elif work == "scale":
         from benchmarks.speed import scale
 
-        _print(scale.HEADER, scale.scale_rows(**options))
+        print_table(scale.HEADER, scale.scale_rows(**options))
     elif work == "photos":
         from benchmarks.config import Request, resolve
-        from benchmarks.libraries import quiet_libraries
+        from benchmarks.libraries import library_call
         from benchmarks.speed import photos
 
         count = options.pop("rows")
-        with quiet_libraries():
-            _print(photos.HEADER, photos.photo_race(resolve(Request.of(**{"task": "rerank", **options})), count))
+        with library_call():
+            print_table(photos.HEADER, photos.photo_race(resolve(Request.of(**{"task": "rerank", **options})), count))
     else:
         against_peer(work, **options)
 
@@ -94,4 +88,5 @@ if __name__ == "__main__":
         command = works.add_parser(name, help=summary, argument_default=SUPPRESS)
         for flag in flags:
             command.add_argument(flag, **(ARGUMENTS | OWN_FLAGS)[flag])
+    as_program()
     raise SystemExit(reported(main, vars(parser.parse_args())))
