@@ -27,7 +27,8 @@ class Candidates:
         self._key = cache(lambda item: title_key(catalogue.titles[item]))
         matched = (self._by_rank, 1) if settings.data_version > 1 else (self._by_count, NEAREST)
         orders = {"uniform": (self._uniform, 1), "popularity": matched, "hard": (self._by_title, NEAREST)}
-        self._order, self._surplus = orders[settings.negatives]
+        # Against the whole catalogue, every item is a negative, whatever its popularity.
+        self._order, self._surplus = orders["uniform" if settings.candidates == "all" else settings.negatives]
 
     def draw(self, target: int, owned: np.ndarray, count: int, random: np.random.Generator) -> list[int]:
         wanted = (count - 1) * self._surplus

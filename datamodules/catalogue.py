@@ -14,8 +14,9 @@ from scipy.sparse import csr_array
 
 from datamodules.errors import UserError
 from datamodules.files.media import MediaFiles
-from datamodules.hashing import digest, digest_files
+from datamodules.hashing import digest, digest_files, stable_hash
 from datamodules.prompts import MARK
+from datamodules.purchases import Purchases
 
 LONGEST_TITLE = 256
 WORD = regex.compile(r"[\p{L}\p{N}\p{M}]+")
@@ -63,6 +64,10 @@ class Catalogue:
     basket_names: list[str]
     """The group of each basket's training questions."""
     histories: bool
+    sequences: Purchases | None = None
+    """For histories: the baskets' purchases in their sequence."""
+    repeats: bool = False
+    """Whether a question's answer may be one of its given items."""
     users: Callable[[], csr_array] | None = None
     """Reads user-item rows that are not the baskets themselves."""
     users_file: Path | None = None
@@ -84,6 +89,15 @@ class Catalogue:
     @cached_property
     def basket_numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.basket_names)}
+
+    @cached_property
+    def purchases(self) -> Purchases:
+        return Purchases.of_bundles(self.baskets) if self.sequences is None else self.sequences
+
+    @cached_property
+    def tie_order(self) -> np.ndarray:
+        """The items by a hash of their titles, which breaks ties in a ranking of the whole catalogue."""
+        return np.argsort([stable_hash(title, 0) for title in self.titles], kind="stable")
 
     @cached_property
     def popularity(self) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Examples without targets, from a user's table."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from datamodules.sources.questions import item_fields
 from datamodules.task import Task
 
 BETWEEN_IDS = r"[,;|\n]"
+HISTORY_FIELDS = ("context_ages", "context_counts")
 
 
 class InputRow(NamedTuple):
@@ -34,14 +37,19 @@ def input_table(task: Task, path: Path, required: Sequence[str], more: dict[str,
             table.spellings[name] = list(dict.fromkeys([*headers, name]))
         return table
     spellings = {"items": ["seeds", "history", "context_ids"], "candidates": ["candidate_ids"], **(more or {})}
-    table = open_table(path, task.settings, required, ["id", "items", "candidates"], spellings, columns={})
+    optional = ["id", "items", "candidates", *(HISTORY_FIELDS if task.catalogue.repeats else ())]
+    table = open_table(path, task.settings, required, optional, spellings, columns={})
     table.spellings["candidates"].reverse()  # Our own output has both columns, and its `candidates` are titles.
     return table
 
 
 def item_ids(catalogue: Catalogue, cell: Cell | None) -> list[str]:
+    return list(dict.fromkeys(_ids_with_repeats(catalogue, cell)))
+
+
+def _ids_with_repeats(catalogue: Catalogue, cell: Cell | None) -> list[str]:
     parts = listed(cell, BETWEEN_IDS)
-    return list(dict.fromkeys(id_ for part in parts for id_ in ([part] if part in catalogue.numbers else part.split())))
+    return [id_ for part in parts for id_ in ([part] if part in catalogue.numbers else part.split())]
 
 
 def unlabelled(task: Task, table: Table) -> Iterator[InputRow]:
@@ -70,11 +78,40 @@ def _item_rows(task: Task, table: Table) -> Iterator[tuple[list[int], Cells, Fie
             yield [number], cells, "without items"
         elif not catalogue.numbers.keys() >= {*given, *offered}:
             yield [number], cells, "with an item that the catalogue lacks"
+        elif catalogue.repeats:
+            yield [number], cells, _history_fields(task, cells, offered)
         else:
-            context = catalogue.rows(given)
-            candidates = catalogue.rows(offered) or _shortlist(catalogue, context, int(task.settings.candidates))
-            shown = context if catalogue.histories else context[: task.settings.seed_items]
-            yield [number], cells, item_fields(catalogue, shown, candidates)
+            yield [number], cells, _fields(task, given, offered)
+
+
+def _fields(task: Task, given: list[str], offered: list[str]) -> Fields | str:
+    catalogue = task.catalogue
+    count = task.settings.candidates
+    context = catalogue.rows(given)
+    candidates = catalogue.rows(offered)
+    if not candidates and len(context) == len(catalogue.ids):
+        return "that have every item already"
+    if not candidates and count != "all":
+        candidates = _shortlist(catalogue, context, count)
+    # Against the whole catalogue, an item that was left out of the question could be recommended again.
+    shown = context[: task.settings.seed_items] if candidates and not catalogue.histories else context
+    return item_fields(catalogue, shown, candidates)
+
+
+def _history_fields(task: Task, cells: Cells, offered: list[str]) -> Fields | str:
+    """An item that is named again was bought again, and stands at its latest place."""
+    bought = Counter(reversed(_ids_with_repeats(task.catalogue, cells["items"])))
+    given = list(bought)[::-1]
+    fields = _fields(task, given, offered)
+    if isinstance(fields, str):
+        return fields
+    fields["context_counts"] = [bought[id_] for id_ in given]
+    for name in HISTORY_FIELDS:
+        if numbers := [number for part in listed(cells.get(name), BETWEEN_IDS) for number in part.split()]:
+            if len(numbers) != len(given) or not all(re.fullmatch("[0-9]{1,9}", number) for number in numbers):
+                return f"whose {name} are not one whole number for each item"
+            fields[name] = list(map(int, numbers))
+    return fields
 
 
 def _shortlist(catalogue: Catalogue, given: list[int], count: int) -> list[int]:

@@ -29,7 +29,8 @@ def explanation(results: Results, id_: str, question: str | None) -> dict[str, A
     system.optimize_for_inference()
     item = next(filter(None, picks(sample["prediction"])))
     example = task.test.pick([id_]).take([0])[0]
-    title_of = dict(zip(example.fields["candidate_ids"], example.fields["candidates"], strict=True))
+    example = replace(example, fields=sample["inputs"])  # These hold the shortlist of a whole catalogue.
+    title_of = dict(zip(task.catalogue.ids, task.catalogue.titles, strict=True))
     system.describe_items(task, [example, *task.shots], must_have_photos=False)
     shown, said = system.asked_about(example, item)
     first = task.prompt(shown, system.extra_fields)

@@ -28,6 +28,8 @@ def gallery(task: Task) -> list[dict[str, Any]]:
     questions = []
     for example in task.test.take(range(0, len(task.test), max(1, len(task.test) // QUESTIONS))[:QUESTIONS]):
         context, candidates = shown_items(task.settings, example).values()
+        # A question about the whole catalogue lists no candidates, so its target stands alone.
+        candidates = candidates or [example.target]
         candidates = [id_ for place, id_ in enumerate(candidates) if place < ITEMS or id_ == example.target]
         rows = {"context": list(map(shown, context[-ITEMS:])), "candidates": list(map(shown, candidates))}
         questions.append({"id": example.id, "target": example.target, **rows})

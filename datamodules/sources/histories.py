@@ -12,6 +12,7 @@ from datamodules.errors import UserError
 from datamodules.files.fetch import Remote, fetch
 from datamodules.files.media import MediaFiles
 from datamodules.hashing import stable_hash
+from datamodules.purchases import Purchases
 from datamodules.sources import amazon_files
 from datamodules.sources.questions import Questions
 
@@ -50,14 +51,16 @@ class Histories(Questions):
         if not ids:
             raise UserError(f"{self.items_file} has a title for none of the bought items. Check that the ids match.")
         self._histories = histories = self._ordered(purchases, ids)
+        earlier = [items[:-1] for items in histories.values()]
         self.catalogue = Catalogue(
             ids,
             products["title"].tolist(),
             MediaFiles(ids, photos, self.items_file.parent, self.settings.photos),
             MediaFiles(ids, [None] * len(ids), self.folder),
-            incidence_of([items[:-1] for items in histories.values()], len(ids)),
+            incidence_of(earlier, len(ids)),
             [user + EARLIER for user in histories],
             histories=True,
+            sequences=Purchases.of_histories(earlier),
         )
         rows = [
             (user + suffix, user + suffix, split, user, items[-back])

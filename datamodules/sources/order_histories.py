@@ -9,8 +9,10 @@ import pandas as pd
 
 from datamodules.catalogue import Catalogue, incidence_of
 from datamodules.errors import UserError
+from datamodules.examples import Fields
 from datamodules.files.media import MediaFiles
 from datamodules.hashing import digest, stable_hash
+from datamodules.purchases import Purchases
 from datamodules.sources.bundle_files import Items
 from datamodules.sources.histories import LONGEST_HISTORY, history_figures
 from datamodules.sources.order_lines import (
@@ -47,13 +49,16 @@ class OrderHistories(Questions):
         lines = _in_sequence(lines, items)
         orders = self._orders(lines)
         orders["split"] = self._splits(lines, orders)
+        orders["later_share"] = 1 - orders["end"][orders["split"] == "train"].rank(method="max", pct=True)
         asked = self._asked(orders)
 
         lines["split"] = lines["order"].map(orders["split"])
+        lines["later_share"] = lines["order"].map(orders["later_share"])
         needed_until = lines["user"].map(asked.groupby("user")["stop"].max()).fillna(0)
         unused = (lines["split"] != "train") & (lines.index >= needed_until)
         kept(lines, unused, "after the training period that no question asks about or shows", self.account, True)
         self._items = lines["item"].to_numpy()
+        self._order_places = (lines["order"].diff() != 0).cumsum().to_numpy()
         self._orders_asked = {str(row.Index): row for row in asked.itertuples()}
         self._training_orders = orders[orders["split"] == "train"]
         self._figures = lines.groupby("user")["item"].unique()
@@ -135,6 +140,8 @@ class OrderHistories(Questions):
             incidence_of([np.array(baskets[user]) for user in users], len(items.ids)),
             users,
             histories=True,
+            sequences=_purchases(training, users),
+            repeats=True,
         )
 
     def _questions(self) -> Iterator[tuple[str, str, str, str, str, int]]:
@@ -164,6 +171,18 @@ class OrderHistories(Questions):
         latest_first = self._items[order.history_start : order.history_stop][::-1]
         return pd.unique(latest_first)[:LONGEST_HISTORY][::-1], self._items[order.first : order.stop]
 
+    def more_fields(self, basket: str, context: np.ndarray) -> Fields:
+        order = self._orders_asked[basket]
+        history = slice(order.history_start, order.history_stop)
+        items, from_end, counts = np.unique(self._items[history][::-1], return_index=True, return_counts=True)
+        places = self._order_places[history][::-1]
+        rows = items.searchsorted(context)
+        fields = {
+            "context_ages": (places[0] - places[from_end[rows]]).tolist(),
+            "context_counts": counts[rows].tolist(),
+        }
+        return fields | ({"later_share": order.later_share} if order.split == "train" else {})
+
     def occasion(self, basket: str, target: int) -> str:
         order = self._orders_asked[basket]
         return f"{order.user}/{order.end}"
@@ -174,6 +193,16 @@ class OrderHistories(Questions):
     def statistics(self, tested: Sequence[str]) -> list[dict[str, Any]]:
         sample = self._figures[list(dict.fromkeys(tested))]
         return [history_figures("all users", list(self._figures)), history_figures("tested users", list(sample))]
+
+
+def _purchases(training: pd.DataFrame, users: list[str]) -> Purchases:
+    """Turns the training lines, which are in sequence, into purchases whose baskets are numbered as `users`."""
+    lines = training.assign(basket=pd.Index(users).get_indexer(training["user"])).sort_values("basket", kind="stable")
+    places = (lines["order"].diff() != 0).cumsum()
+    ages = places.groupby(lines["basket"]).transform("max") - places
+    return Purchases(
+        lines["basket"].to_numpy(), lines["item"].to_numpy(int), ages.to_numpy(), lines["later_share"].to_numpy()
+    )
 
 
 def _in_sequence(lines: pd.DataFrame, items: Items) -> pd.DataFrame:

@@ -10,12 +10,13 @@ import pandas as pd
 
 from datamodules.candidates import Candidates
 from datamodules.catalogue import Catalogue
-from datamodules.errors import UserError
 from datamodules.examples import Fields
 from datamodules.hashing import stable_hash
 from datamodules.sources.base import Row, Source
 
 MAX_TRAINING_CANDIDATES = 20
+DRAWN_BESIDE_ALL = 10
+"""Where a test ranks the whole catalogue, the other splits have so many candidates."""
 WHOLE = "bundles"
 """The split whose rows are whole training baskets, with no question."""
 
@@ -38,6 +39,10 @@ class Questions(Source):
     @abstractmethod
     def given(self, basket: str, split: str, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The items that a question shows, and all that may not be its negatives."""
+
+    def more_fields(self, basket: str, context: np.ndarray) -> Fields:
+        """Gives what a question knows about its given items besides their titles and their sequence."""
+        return {}
 
     def occasion(self, basket: str, target: int) -> str:
         """Names the purchase or the bundle that a question asks about, however the data is split."""
@@ -65,11 +70,14 @@ class Questions(Source):
             if row.split == WHOLE:
                 yield row.id, item_fields(catalogue, owned.tolist(), []), None
                 continue
-            training = row.split == "train"
-            if settings.candidates == "all":
-                raise UserError("This task draws its candidates. Set candidates to a number.")
-            count = settings.candidates
-            if row.split != settings.test_on:
-                count = min(count, MAX_TRAINING_CANDIDATES)
-            candidates = drawer(training).draw(row.target, owned, count, random)
-            yield row.id, item_fields(catalogue, context.tolist(), candidates), catalogue.ids[row.target]
+            count = self._candidate_count(row.split)
+            candidates = drawer(row.split == "train").draw(row.target, owned, count, random) if count else []
+            fields = item_fields(catalogue, context.tolist(), candidates) | self.more_fields(row.basket, context)
+            yield row.id, fields, catalogue.ids[row.target]
+
+    def _candidate_count(self, split: str) -> int:
+        """A question about the whole catalogue lists no candidates."""
+        count = self.settings.candidates
+        if split == self.settings.test_on:
+            return 0 if count == "all" else count
+        return DRAWN_BESIDE_ALL if count == "all" else min(count, MAX_TRAINING_CANDIDATES)

@@ -10,10 +10,18 @@ from datamodules import splits
 from datamodules.examples import Example
 from datamodules.hashing import digest, stable_hash
 from datamodules.task import Task
+from datamodules.whole_catalogue import narrowed
 from lit_modules.baselines.floors import Floor
 from lit_modules.system import Answer
 
 BLIND_QUESTIONS = 2000
+EVERY_ITEM = slice(None)
+Offered = list[int] | slice
+
+
+def _rows(matrix: csr_array, candidates: Offered) -> csr_array:
+    """A slice of a sparse matrix would be a copy, even of all its rows."""
+    return matrix if candidates is EVERY_ITEM else matrix[candidates]
 
 
 class ItemFloor(Floor):
@@ -25,30 +33,43 @@ class ItemFloor(Floor):
         tested = self.task.validation_targets() if self.task.settings.test_on == "validation" else []
         return self.task.catalogue.baskets_without(tested).T.tocsr()
 
-    def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """For each item, the number of its baskets."""
+        return self.by_item.sum(1).astype(int)
+
+    def scores(self, example: Example, context: list[int], candidates: Offered) -> np.ndarray:
+        """Scores the candidates, which are EVERY_ITEM where the example lists none."""
         raise NotImplementedError
 
     def judged(self, task: Task, example: Example) -> Answer:
-        rows = (task.catalogue.rows(example.fields[key]) for key in ("context_ids", "candidate_ids"))
-        return Answer.scored(task, example, self.scores(example, *rows).tolist())
+        context = task.catalogue.rows(example.fields["context_ids"])
+        if listed := task.catalogue.rows(example.fields["candidate_ids"]):
+            scores = self.scores(example, context, listed)
+        else:
+            example, scores = narrowed(task.catalogue, example, self.scores(example, context, EVERY_ITEM))
+        return Answer.scored(task, example, scores.tolist())
 
 
 class RandomItem(ItemFloor):
-    def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
+    def scores(self, example: Example, context: list[int], candidates: Offered) -> np.ndarray:
         key = self.task.chance_key(example)
+        if isinstance(candidates, slice):
+            random = np.random.default_rng(stable_hash(f"floor/{key}", self.settings.seed))
+            return random.random(len(self.task.catalogue.ids))
         return np.array([stable_hash(f"floor/{key}/{item}", self.settings.seed) / 2**63 for item in candidates])
 
 
 class Popularity(ItemFloor):
-    def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
-        return self.by_item[candidates].sum(1)
+    def scores(self, example: Example, context: list[int], candidates: Offered) -> np.ndarray:
+        return self.counts[candidates].astype(float)
 
 
 class CoOccurrence(ItemFloor):
     """How often a candidate shares a training basket with a given item. Popularity breaks ties."""
 
-    def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
-        baskets = self.by_item[candidates]
+    def scores(self, example: Example, context: list[int], candidates: Offered) -> np.ndarray:
+        baskets = _rows(self.by_item, candidates)
         popularity = baskets.sum(1)
         return baskets @ self.by_item[context].sum(0) + popularity / (popularity.max() + 1)
 
@@ -56,9 +77,9 @@ class CoOccurrence(ItemFloor):
 class TfIdf(ItemFloor):
     """The sum of the cosines between a candidate's title and the given ones."""
 
-    def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
+    def scores(self, example: Example, context: list[int], candidates: Offered) -> np.ndarray:
         titles = self.task.catalogue.tfidf
-        return titles[candidates] @ titles[context].sum(0)
+        return _rows(titles, candidates) @ titles[context].sum(0)
 
 
 class Blind(ItemFloor):
@@ -77,7 +98,6 @@ class Blind(ItemFloor):
         from sklearn.linear_model import LogisticRegression
 
         task = self.task
-        self.counts = np.asarray(self.by_item.sum(1)).astype(int)
         candidates = []
         counts = []
         is_target = []
@@ -103,7 +123,7 @@ class Blind(ItemFloor):
     def _by_item_score(self) -> np.ndarray:
         return self.model.decision_function(self._features(list(range(len(self.counts))), self.counts))
 
-    def scores(self, example: Example, context: list[int], candidates: list[int]) -> np.ndarray:
+    def scores(self, example: Example, context: list[int], candidates: Offered) -> np.ndarray:
         return self._by_item_score[candidates]
 
 
