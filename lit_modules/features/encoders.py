@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModel
 
 from datamodules.files.media import open_photo
 from lit_modules.engine.kernels import without_cudnn_attention
@@ -22,6 +21,8 @@ MAX_WINDOWS = 6
 
 
 def _load(pretrained: Pretrained, settings: SystemSettings) -> tuple[Any, set[str]]:
+    from transformers import AutoModel
+
     options = {"dtype": getattr(torch, dtype_of(settings)), "device_map": {"": device_of(settings)}}
     model, report = pretrained.load(AutoModel, output_loading_info=True, **options)
     return model, set(report["missing_keys"])
@@ -46,6 +47,7 @@ def _encoded(sources: Sequence[Any], read: Callable[[Any], Any], encode: Callabl
 
 
 def photo_vectors(pretrained: Pretrained, settings: SystemSettings, paths: Sequence[Path]) -> Tensor:
+    from transformers import AutoConfig
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     processor = pretrained.load(AutoImageProcessor)

@@ -5,9 +5,10 @@ from itertools import pairwise
 import numpy as np
 from scipy.sparse import csr_array, diags_array, vstack
 
-from lit_modules.recommenders.purchases import Purchases
-from lit_modules.recommenders.questions import DECAY
+from datamodules.purchases import Purchases
 
+DECAY = 0.6
+"""The weight of an order beside that of the next one."""
 MAX_EDGES = 200
 MAX_BASKET = 200
 """Only the latest purchases of a longer basket count, since its pairs grow with the square of its length."""
@@ -59,9 +60,8 @@ def co_occurrence(purchases: Purchases, item_count: int) -> csr_array:
 def transitions(purchases: Purchases, item_count: int) -> csr_array:
     """Links an item to those of the same user's next few orders, the nearest most strongly."""
     purchases = purchases.latest(MAX_BASKET)
-    is_first = (np.diff(purchases.baskets, prepend=-1) != 0) | (np.diff(purchases.ages, prepend=-1) != 0)
-    orders = _incidence(is_first.cumsum() - 1, purchases.items, item_count)
-    earlier, lags = np.nonzero(purchases.ages[is_first, None] > np.arange(MAX_LAG))
+    orders = _incidence(purchases.starts_order.cumsum() - 1, purchases.items, item_count)
+    earlier, lags = np.nonzero(purchases.ages[purchases.starts_order, None] > np.arange(MAX_LAG))
     follows = csr_array((np.float32(DECAY) ** lags, (earlier, earlier + lags + 1)), shape=(orders.shape[0],) * 2)
     return pruned_product(orders.T.tocsr(), follows.astype(np.float32) @ orders)
 

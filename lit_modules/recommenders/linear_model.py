@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
 
 from datamodules.catalogue import Catalogue
-from lit_modules.recommenders.evidence import Columns, Evidence, blocks
-from lit_modules.recommenders.purchases import Purchases
-from lit_modules.recommenders.questions import Question, context_weights, folds
-from lit_modules.recommenders.ranking import best_items, log_softmax, target_flags
-from lit_modules.recommenders.signals import Pairs
+from datamodules.purchases import Purchases
+from datamodules.whole_catalogue import best_items
+from lit_modules.recommenders.evidence import Columns, Evidence, blocks, periods_of
+from lit_modules.recommenders.questions import Question, folds
+from lit_modules.recommenders.softmax import CandidateSoftmax
 
 MAX_QUESTIONS = 2000
 """More would hardly move a few dozen coefficients."""
@@ -27,6 +28,10 @@ SCORE_CELLS = 2**22
 class LinearModel:
     coefficients: dict[str, float]
 
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "LinearModel":
+        return cls({name: float(value) for name, value in stored.items()})
+
     def of_columns(self, columns: Columns) -> np.ndarray:
         return np.sum([self.coefficients.get(name, 0) * values for name, values in columns.items()], axis=0)
 
@@ -34,10 +39,11 @@ class LinearModel:
         """Gives a row per question, with the score of every item."""
         prior = self.of_columns(evidence.priors).astype(np.float32)
         scores = np.tile(prior, (len(questions), 1))
-        weights = context_weights(evidence.catalogue, questions)
-        for name, signal in evidence.signals.items():
-            coefficients = np.array([self.coefficients.get(f"{name}/{view}", 0) for view in weights], dtype=np.float32)
-            signal.add_to(scores, list(weights.values()), coefficients)
+        for name, table in evidence.trends.items():
+            scores += self.coefficients.get(name, 0) * table[periods_of(questions)]
+        for name, signal, views in evidence.weighted(questions):
+            coefficients = np.array([self.coefficients.get(f"{name}/{view}", 0) for view in views], dtype=np.float32)
+            signal.add_to(scores, list(views.values()), coefficients)
         return scores
 
     def shortlisted(self, evidence: Evidence, questions: Sequence[Question], count: int) -> list[Question]:
@@ -68,7 +74,7 @@ def fit_linear(catalogue: Catalogue, purchases: Purchases, questions: Sequence[Q
     sampled = [(evidence, _with_sample(catalogue, part, random)) for evidence, part in parts]
     stands_for = np.log(max(1, len(catalogue.ids) / NEGATIVES))
     offsets = [
-        stands_for * ~np.isin(longer.candidates, [*listed.candidates, listed.target])
+        stands_for * ~np.isin(longer.candidates, [*listed.candidates, *listed.targets])
         for (_, listed_part), (_, longer_part) in zip(parts, sampled, strict=True)
         for listed, longer in zip(listed_part, longer_part, strict=True)
     ]
@@ -76,13 +82,13 @@ def fit_linear(catalogue: Catalogue, purchases: Purchases, questions: Sequence[Q
 
 
 def _with_sample(catalogue: Catalogue, questions: Sequence[Question], random: np.random.Generator) -> list[Question]:
-    """Adds the target and random items to each question's candidates."""
+    """Adds the targets and random items to each question's candidates."""
     longer = []
     for question in questions:
         sample = random.choice(len(catalogue.ids), min(NEGATIVES, len(catalogue.ids)), replace=False)
         if not catalogue.repeats:
             sample = np.setdiff1d(sample, question.context)
-        candidates = np.unique(np.concatenate([question.candidates, sample, [question.target]]))
+        candidates = np.unique(np.concatenate([question.candidates, sample, question.targets]))
         longer.append(replace(question, candidates=candidates))
     return longer
 
@@ -90,17 +96,15 @@ def _with_sample(catalogue: Catalogue, questions: Sequence[Question], random: np
 def _fitted(parts: Sequence[tuple[Evidence, list[Question]]], offsets: np.ndarray | float = 0) -> LinearModel:
     tables = [evidence.columns(block) for evidence, part in parts for block in blocks(part)]
     questions = [question for _, part in parts for question in part]
-    pairs = Pairs.of([question.candidates for question in questions])
-    is_target = target_flags(questions)
+    labels = np.concatenate([question.labels for question in questions])
+    softmax = CandidateSoftmax(labels, np.array([len(question.candidates) for question in questions]), offsets)
     features = np.concatenate([np.stack(list(columns.values()), axis=1) for columns in tables], dtype=float)
     scales = np.maximum(features.std(0), 1e-6)
     features /= scales
 
     def loss_and_gradient(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
-        log_shares = log_softmax(features @ coefficients + offsets, pairs.starts)
-        loss = PENALTY * coefficients @ coefficients - log_shares[is_target].sum()
-        gradient = 2 * PENALTY * coefficients + (np.exp(log_shares) - is_target) @ features
-        return loss, gradient
+        loss, gradient, _ = softmax(features @ coefficients)
+        return loss + PENALTY * coefficients @ coefficients, gradient @ features + 2 * PENALTY * coefficients
 
     found = minimize(loss_and_gradient, np.zeros(len(scales)), jac=True, method="L-BFGS-B", options={"ftol": 1e-6})
     return LinearModel(dict(zip(tables[0], (found.x / scales).tolist(), strict=True)))

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
+import xxhash
 from scipy.sparse import csr_array
 
 from datamodules.catalogue import Catalogue
+from datamodules.purchases import Purchases
 from lit_modules.recommenders import graphs
 from lit_modules.recommenders.evidence import Columns, Evidence, signal_columns
 from lit_modules.recommenders.linear_model import LinearModel
-from lit_modules.recommenders.purchases import Purchases
 from lit_modules.recommenders.questions import Question, context_weights
 from lit_modules.recommenders.signals import Graph, Pairs, Signal, SimilarBaskets, Vectors
 
@@ -65,8 +66,8 @@ class Space:
     def __init__(self, table: np.ndarray) -> None:
         present = table.any(1)
         components = np.zeros((len(table), min(WIDTH, table.shape[1])), dtype=np.float32)
-        if present.any():
-            components[present] = principal_components(unit_rows(table[present]), WIDTH)
+        components[present] = principal_components(unit_rows(table[present]), WIDTH)
+        self.fingerprint = xxhash.xxh3_64_hexdigest(table.tobytes())
         self.vectors = unit_rows(components)
         self.coarse = unit_rows(components[:, :COARSE_WIDTH])
         self.neighbours = nearest(self.vectors)
@@ -111,7 +112,8 @@ class PairFeatures:
         weights = context_weights(self.catalogue, questions)
         columns = self.evidence.columns(questions)
         columns["linear"] = self.linear.of_columns(columns)
-        columns |= signal_columns(self.signals, weights, pairs)
+        for name, signal in self.signals.items():
+            columns |= signal_columns(name, signal, weights, pairs)
         columns |= {name: values[pairs.items] for name, values in self.priors.items()}
         for name, space in self.spaces.items():
             cosines = [space.vectors[question.candidates] @ space.vectors[question.context].T for question in questions]
@@ -127,5 +129,5 @@ class PairFeatures:
             "given_count": weights["all"] @ self.evidence.priors["count"],
         }
         if self.catalogue.repeats:
-            of_question["given_orders"] = [question.ages.max() + 1 for question in questions]
+            of_question["given_orders"] = [question.order_count for question in questions]
         return columns | {name: np.repeat(values, pairs.sizes) for name, values in of_question.items()}

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lit_modules.recommenders.settings import NetworkSettings
+
 BLOCK_ROWS = {"cpu": 64, "cuda": 4096}
 """On a CPU, the logits of so few positions stay in its cache."""
 
@@ -33,12 +35,13 @@ class Block(nn.Module):
 
 
 class SasRecNetwork(nn.Module):
-    def __init__(self, item_count: int, width: int, layers: int, heads: int, max_history: int, dropout: float) -> None:
+    def __init__(self, item_count: int, settings: NetworkSettings) -> None:
         super().__init__()
+        width = settings.width
         self.items = nn.Embedding(item_count, width)
-        self.positions = nn.Embedding(max_history, width)
-        self.input = nn.Sequential(nn.LayerNorm(width), nn.Dropout(dropout))
-        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.positions = nn.Embedding(settings.max_history, width)
+        self.input = nn.Sequential(nn.LayerNorm(width), nn.Dropout(settings.dropout))
+        self.blocks = nn.ModuleList(Block(width, settings.heads, settings.dropout) for _ in range(settings.layers))
         self.norm = nn.LayerNorm(width)
         for weight in self.parameters():
             if weight.ndim > 1:
