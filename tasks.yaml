@@ -85,7 +85,7 @@ tasks:
         Choose the candidate that belongs in the same bundle. Answer with its letter.
       input: ["Bundle:", "{number}. {context}", "Candidates:", "{letter}. {candidates}"]
     metrics: [hit_rate]
-    floors: &item-floors [random, popularity, co-occurrence, tf-idf, blind, blind-title]
+    floors: &item-floors [random, popularity, co-occurrence, tf-idf, blind, blind-title, buy-again, linear]
     negatives: popularity
     max_new_tokens: 4
     methods:
@@ -185,6 +185,7 @@ methods:
   sasrec:
     about: Self-attention over a shopper's purchases, scored against the whole catalogue.
     module: lit_modules.recommenders.sasrec:SasRec
+    <<: &sasrec {epochs: 12, batch_size: 128, learning_rate: 5.0e-3, weight_decay: 0.05, dtype: float32}
   floors:
     about: Only the task's floors, which need no model.
     module: lit_modules.baselines.floors:Floor
@@ -199,6 +200,7 @@ methods:
     about: Ours, for bundles and reranking. The same tokens and stages, with a yes or a no for each candidate.
     module: lit_modules.llm.per_candidate:PerCandidate
     fusion: {affinity: true}
+    start_from: boosted
   per-candidate-vst:
     <<: *per-candidate
     about: The same, with a visual summary after each title.
@@ -297,6 +299,7 @@ profiles:
       bundles: &smoke-bundles
         text_tokens: null
         features: &tiny-features {image_encoder: "random:dinov2", text_encoder: "random:bert", graph: {epochs: 3}}
+        options: &tiny-options {BoostedFloor: {features: *tiny-features, shortlist: 8}}
       pog: *smoke-bundles
       pog_dense: *smoke-bundles
       spotify: *smoke-bundles
@@ -307,6 +310,7 @@ profiles:
         text_tokens: null
         max_length: 2048
         features: *tiny-features
+        options: *tiny-options
         summaries: {max_new_tokens: 8}
       amazon_sports: *smoke-rerank
       amazon_clothing: *smoke-rerank
@@ -435,7 +439,7 @@ profiles:
       hypergraph: *bundler-training
       linear: *every-row
       boosted: *every-row
-      sasrec: *every-row
+      sasrec: {<<: [*every-row, *sasrec], optimizer: adamw}
       encoder: *encoder
       bert: *bert
       t5: # The defaults of the transformers Trainer, as in the paper.
@@ -481,7 +485,7 @@ profiles:
       per-candidate-vst: {summaries: {model: *full-vision}}
       linear: *every-row
       boosted: *every-row
-      sasrec: *every-row
+      sasrec: {<<: [*every-row, *sasrec], patience: null}
       encoder: *encoder
       bert: {<<: *bert, epochs: 5}
       t5: {model: google/flan-t5-base, learning_rate: 3.0e-4, schedule: linear, max_length: 512}
@@ -540,6 +544,7 @@ studies:
   bundle-modalities:
     about: Table 3. Each modality alone, and beside the text.
     <<: *bundle-study
+    settings: &model-alone {start_from: null} # Else the features of `boosted` would reach every variant.
     grids:
       - {label: Text, stages: [[text]]}
       - {label: Media, fusion.modalities: [[media]], stages: [[joint]]}
@@ -553,6 +558,7 @@ studies:
   bundle-tokens:
     about: Table 4. A token per modality against one fused token, and the three separators.
     <<: *bundle-study
+    settings: *model-alone
     grids:
       - {label: Prompt, fusion.tokens: prompt}
       - {label: Fusion with a textual separator, fusion.separator: text}
@@ -562,6 +568,7 @@ studies:
   bundle-stages:
     about: Figures 3 and 6. The stages apart, together and in turn, with their loss curves.
     <<: *bundle-study
+    settings: *model-alone
     grids:
       - {label: S1, stages: [[text]]}
       - {label: S2, stages: [[fusion]]}
@@ -585,6 +592,7 @@ studies:
   bundle-cost:
     about: Figure 5. Tokens and time per question for text alone, a token per modality and one fused token.
     <<: *bundle-study
+    settings: *model-alone
     grids:
       - {label: Text, stages: [[text]]}
       - {label: Prompt, fusion.tokens: prompt}

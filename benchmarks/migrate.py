@@ -28,6 +28,7 @@ def read_config(path: Path) -> Layer:
         for method in config["methods"].values():
             if method.get("module") == LANGUAGE_MODEL:
                 method["module"] = RERANKER
+    config.setdefault("start_from", None)
     earlier = [name for name, task in tasks.items() if isinstance(task, dict) and "data_version" not in task]
     return merged(config, {"tasks": {name: {"data_version": 1, "max_left_out": 1} for name in earlier}})
 

@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
@@ -93,9 +92,8 @@ class ShopDataModule(LightningDataModule):
             for other in every.values():
                 if other is not task:
                     task.keep_out(other)
-        self._scratch = TemporaryDirectory(prefix="aislebench-", ignore_cleanup_errors=True)
+        scratch = TemporaryDirectory(prefix="aislebench-", ignore_cleanup_errors=True)
         share = min(self._wanted(task) for task in tasks.values())
-        scratch = Path(self._scratch.name)
         for task in tasks.values():
             pool = task.pools[self.learn_from]
             if self.learn_from == WHOLE:

@@ -9,6 +9,7 @@ from datamodules.files.outputs import check_file, output_file
 from datamodules.files.spreadsheets import write_table
 from datamodules.splits import SPLITS
 from datamodules.task import Task
+from datamodules.unlabelled import HISTORY_FIELDS
 
 
 def write_splits(task: Task, samples: Mapping[str, Examples], folder: Path, force: bool) -> dict[Path, int]:
@@ -33,6 +34,7 @@ def write_splits(task: Task, samples: Mapping[str, Examples], folder: Path, forc
 def _row(task: Task, example: Example, split: str) -> dict[str, Any]:
     if task.has_items:
         inputs = {"items": example.fields["context_ids"], "candidates": example.fields["candidate_ids"]}
+        inputs |= {name: example.fields[name] for name in HISTORY_FIELDS if name in example.fields}
     else:
         inputs = {name: value for name, value in example.fields.items() if name != "tokens"}
     target = "label" if task.settings.format.kind == "label" and "label" not in inputs else "target"

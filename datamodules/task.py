@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -91,9 +92,9 @@ class Task:
             self.source.account.leave_out("whose product another task tests", _lines(self.pools[split]) - _lines(kept))
             self.pools[split] = kept
 
-    def load(self, train: pd.DataFrame, validation_size: int, scratch: Path) -> None:
+    def load(self, train: pd.DataFrame, validation_size: int, scratch: TemporaryDirectory) -> None:
         """Reads the rows `train`, a validation sample and the test sample. Their files go to the folder `scratch`."""
-        self._scratch = scratch
+        self._scratch = scratch  # The folder lasts as long as anything holds it.
         sample = splits.whole_groups if self.settings.ranks_queries else splits.sample
         validation = sample(self.pools["validation"], validation_size, self.split_seed)
         test = sample(self.pools[self.settings.test_on], self.settings.limit, self.split_seed)
@@ -119,7 +120,7 @@ class Task:
         if files := self.source.slow_files():
             key = [self.name, self.settings.model_dump(include={"source", "locale", "format", "data_version"}), ids]
             return Examples.open(derived_file(files, key, write))
-        path = self._scratch / f"{digest([self.name, ids])}.arrow"
+        path = Path(self._scratch.name) / f"{digest([self.name, ids])}.arrow"
         return Examples.open(path if path.exists() else write(path))
 
     def training_sample(self, size: Size) -> Examples:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from datamodules.classes import named_class
 from lit_modules import settings
+from lit_modules.recommenders import settings as rankers
 from lit_modules.settings import SystemSettings
 
 LANGUAGE_MODEL = "lit_modules.llm.module:LanguageModel"
@@ -21,11 +22,14 @@ BUILT_IN = {
     LANGUAGE_MODEL: Method(settings.LanguageModelSettings),
     RERANKER: Method(settings.LanguageModelSettings, learns=False),
     "lit_modules.llm.hybrid:HybridModel": Method(settings.HybridSettings),
-    "lit_modules.llm.per_candidate:PerCandidate": Method(settings.HybridSettings),
+    "lit_modules.llm.per_candidate:PerCandidate": Method(rankers.PerCandidateSettings),
     "lit_modules.baselines.encoder:Classifier": Method(settings.ClassifierSettings),
     "lit_modules.baselines.seq2seq:Seq2Seq": Method(settings.FineTunedSettings),
     "lit_modules.baselines.floors:Floor": Method(settings.FloorSettings, learns=False, needs_model=False),
     "lit_modules.baselines.given:GivenAnswers": Method(settings.PredictionSettings, learns=False, needs_model=False),
+    "lit_modules.recommenders.linear:LinearRanker": Method(rankers.LinearRankerSettings, needs_model=False),
+    "lit_modules.recommenders.boosted:BoostedRanker": Method(rankers.BoostedRankerSettings, needs_model=False),
+    "lit_modules.recommenders.sasrec:SasRec": Method(rankers.SasRecSettings, needs_model=False),
     "lit_modules.bundlers.clhe:Clhe": Method(settings.BundleModelSettings, needs_model=False),
     "lit_modules.bundlers.classic:MultiVae": Method(settings.BundleModelSettings, needs_model=False),
     "lit_modules.bundlers.classic:BiLstm": Method(settings.BundleModelSettings, needs_model=False),

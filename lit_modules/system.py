@@ -71,6 +71,8 @@ class System(LightningModule):
     """Whether the setting `model` names weights to load."""
     learns: ClassVar[bool] = False
     learns_from: ClassVar[str] = "train"
+    ranks_catalogue: ClassVar[bool] = False
+    """Whether it answers a question about items that lists no candidates, as those of `candidates=all` do."""
 
     def __init__(self, name: str, settings: SystemSettings, tasks: Mapping[str, Task]) -> None:
         super().__init__()
@@ -90,6 +92,13 @@ class System(LightningModule):
                 f"'{name}' gives answers of the kind {' or '.join(cls.formats)}, and {task} needs "
                 f"{settings.format.kind}. Choose another method: `lightning tasks` lists them."
             )
+        if settings.has_items and settings.candidates == "all" and not cls.ranks_catalogue:
+            raise UserError(f"'{name}' cannot rank a whole catalogue. Set candidates to a number.")
+
+    @classmethod
+    def more_floors(cls, settings: SystemSettings, task: TaskSettings) -> list[str]:
+        """Names the floors that stand beside it besides the task's own."""
+        return []
 
     @staticmethod
     def preview(task: Task, example: Example) -> str:

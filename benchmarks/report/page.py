@@ -26,7 +26,8 @@ LONGEST_TEXT = 600
 def _shown(value: Any, titles: dict[str, str] | None = None) -> str:
     """With `titles`, the value is an item's id, or a ranking of which the first is shown."""
     if titles:
-        value = titles.get(value[0] if isinstance(value, list) else value, "(invented)")
+        id_ = value[0] if isinstance(value, list) else value
+        value = titles.get(id_, id_ or "(invented)")
     text = ("; " if any(" " in part for part in value) else " ").join(value) if isinstance(value, list) else str(value)
     return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
 

@@ -9,6 +9,7 @@ from datamodules.classes import named_class
 from datamodules.files.tensors import read_vectors
 from datamodules.splits import SPLITS
 from datamodules.task import Task
+from datamodules.whole_catalogue import is_unlisted, with_target
 
 
 def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
@@ -28,6 +29,9 @@ def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
     for path in task.catalogue.tensors.values() if task.has_items else ():
         yield f"{path.name}: {read_vectors(path, len(task.catalogue.ids)).shape[1]} wide"
     example = (task.train if settings.trains and len(task.train) else task.test).take([0])[0]
+    if is_unlisted(example):
+        example = with_target(task.catalogue, example)
+        yield "\nA language model gets a shortlist of the catalogue. The target alone stands for it here."
     yield "\nA prompt and its answer, before any cut:\n"
     yield f"{named_class(settings.module).preview(task, example)}\n"
 

@@ -69,13 +69,15 @@ def new_system(settings: RunSettings, data: ShopDataModule) -> System:
 
 def new_floors(settings: RunSettings, data: ShopDataModule) -> list[Floor]:
     """Gives the floors that the data gives something to go on."""
-    shared = settings.model_dump(include=set(SystemSettings.model_fields))
     floors = []
     for name, task in data.tasks.items():
-        for entry in task.settings.floors:
+        for entry in dict.fromkeys(
+            [*task.settings.floors, *system_class(settings).more_floors(settings, task.settings)]
+        ):
             if entry == settings.method:  # The method itself stands in the table.
                 continue
             kind = floor_class(entry, task.settings.format.kind)
+            shared = settings.model_dump(include=set(kind.Settings.model_fields))
             options = task.settings.options.get(kind.__name__, {})
             floor_settings = validated(kind.Settings, shared | options, f"options.{kind.__name__}.")
             floor = kind(entry.rpartition(":")[2], floor_settings, {name: task})

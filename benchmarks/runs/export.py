@@ -48,7 +48,8 @@ def export_model(results: Results, out: Path, force: bool) -> None:
         )
     check_folder(out, force)
     # 8-bit weights are too coarse to hold an adapter.
-    system = reopened(results, needs_data=not settings.needs_model, load_in_8bit=False, device="cpu")
+    needs_data = settings.kind == "fused" or not settings.needs_model
+    system = reopened(results, needs_data=needs_data, load_in_8bit=False, device="cpu")
     keys = {*TaskSettings.keys_for(Use.WEIGHTS), "shots"}
     prompts = {name: settings.tasks[name].model_dump(include=keys) for name in settings.task}
     for sample in results.samples():

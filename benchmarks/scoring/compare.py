@@ -70,7 +70,9 @@ def _pairs(table: str, entries: list[Entry], against: str) -> list[Pair]:
     systems = [entry for entry in _headlines(entries) if not entry.floor]
     floors = sorted((entry for entry in entries if entry.floor), key=lambda entry: (-entry.merit, entry.label))
     couples = [couple for couple in combinations(systems, 2) if against == "all" or couple[0] is systems[0]]
-    couples += [(floor, system) for floor in floors[:1] for system in systems]
+    # A language model may start from the floor `boosted`, and what it adds to that is always tested.
+    rivals = [floor for floor in floors if floor is floors[0] or floor.results[0]["system"] == "boosted"]
+    couples += [(floor, system) for floor in rivals for system in systems]
     measure = entries[0].measure
     metric = measure.headline
     tests = [

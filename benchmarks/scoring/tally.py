@@ -45,7 +45,10 @@ class Tally:
         self.sums.update({name: count for name, count in sample.items() if name in SUMMED and isinstance(count, int)})
         seed = stable_hash(repr([sample["group"], sample["target"]]), 0)
         self._targets += seed
-        self._inputs.update({name: stable_hash(repr(value), seed) for name, value in sample["inputs"].items() if value})
+        # Against the whole catalogue, a sample's candidates are the system's shortlist, and not the question's.
+        chosen = ("candidates", "candidate_ids") if self.settings.candidates == "all" else ()
+        inputs = {name: value for name, value in sample["inputs"].items() if value and name not in chosen}
+        self._inputs.update({name: stable_hash(repr(value), seed) for name, value in inputs.items()})
         if self._open and self._open[0]["group"] != sample["group"]:
             self._close_group()
         self._open.append(sample)

@@ -3,6 +3,7 @@
 from datamodules.classes import named_class
 from datamodules.errors import unknown
 from lit_modules.baselines import floors, item_floors
+from lit_modules.recommenders import floors as ranker_floors
 
 FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
     "majority": (floors.Majority,),
@@ -17,6 +18,9 @@ FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
     "popularity": (item_floors.Popularity,),
     "co-occurrence": (item_floors.CoOccurrence,),
     "tf-idf": (item_floors.TfIdf,),
+    "buy-again": (ranker_floors.BuyAgain,),
+    "linear": (ranker_floors.LinearRankerFloor,),
+    "boosted": (ranker_floors.BoostedFloor,),
 }
 
 

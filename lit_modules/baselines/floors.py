@@ -22,6 +22,7 @@ class Floor(System):
 
     Settings: ClassVar[type[SystemSettings]] = FloorSettings
     needs_model = False
+    ranks_catalogue = True
 
     @property
     def task(self) -> Task:

@@ -37,6 +37,7 @@ class GivenAnswers(System):
     Settings = PredictionSettings
     settings: PredictionSettings
     needs_model = False
+    ranks_catalogue = True
 
     def inputs(self) -> dict[str, Any]:
         return {"predictions_hash": digest_file(Path(self.settings.predictions or ""))}
@@ -89,7 +90,7 @@ class GivenAnswers(System):
                         example, [OUTSIDE] * len(example.fields["tokens"]) if kind == "tags" else None, False
                     )
             else:
-                offered = example.fields["candidate_ids"]
+                offered = example.fields["candidate_ids"] or task.catalogue.numbers
                 ranking = [id_ if id_ in offered else None for id_ in item_ids(task.catalogue, cell)]
                 first = next(iter(ranking), None)
                 answer = (

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from safetensors.torch import save_file
+from scipy.special import log_softmax
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,6 +14,7 @@ from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.sources.questions import WHOLE
 from datamodules.task import Task
+from datamodules.whole_catalogue import narrowed
 from lit_modules.features import vectors as stored
 from lit_modules.features.slots import WIDTH, perceptron
 from lit_modules.features.vectors import ItemVectors, check_files, item_keys, load_weights, read_weights, vector_inputs
@@ -87,6 +89,7 @@ class Bundler(Learner):
     formats = ("choice",)
     needs_model = False
     learns_from = WHOLE
+    ranks_catalogue = True
     modalities: ClassVar[tuple[str, ...]] = ("media", "title", "ui")
 
     def build(self, vectors: ItemVectors) -> nn.ModuleDict:
@@ -147,13 +150,9 @@ class Bundler(Learner):
         else:
             yield set_loss(self.logits(given), self._sets([[example.target] for example in examples]))
 
+    @torch.no_grad()
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
-        given, offered = (
-            self._sets([example.fields[key] for example in examples]) for key in ("context_ids", "candidate_ids")
-        )
-        scores = self.logits(given).gather(1, offered.items).masked_fill(~offered.present, -torch.inf).log_softmax(-1)
+        logits = self.logits(self._sets([example.fields["context_ids"] for example in examples])).cpu().numpy()
+        listed = (narrowed(task.catalogue, example, row) for example, row in zip(examples, logits, strict=True))
         self.on_progress(len(examples))
-        return [
-            Answer.scored(task, example, row[: len(example.fields["candidates"])])
-            for example, row in zip(examples, scores.tolist(), strict=True)
-        ]
+        return [Answer.scored(task, example, log_softmax(scores).tolist()) for example, scores in listed]

@@ -12,7 +12,9 @@ from datamodules.examples import Example
 from datamodules.hashing import digest
 from datamodules.item_prompts import FROM_PHOTO, ItemFields
 from datamodules.prompts import Prompt
+from datamodules.settings import TaskSettings
 from datamodules.task import Task
+from datamodules.whole_catalogue import is_unlisted, with_target
 from lit_modules.backends.server import Server
 from lit_modules.engine import plain
 from lit_modules.engine.encode import Encoded, PromptTokenizer
@@ -26,7 +28,8 @@ from lit_modules.learner import Learner
 from lit_modules.llm.backbone import Backbone
 from lit_modules.objectives import token_weights
 from lit_modules.pretrained import Pretrained
-from lit_modules.settings import EngineSettings, LanguageModelSettings
+from lit_modules.recommenders.first_stage import FirstStage
+from lit_modules.settings import EngineSettings, LanguageModelSettings, SystemSettings
 from lit_modules.system import Answer, Progress
 
 PHOTO_PROMPTS = 24
@@ -38,11 +41,26 @@ class LanguageModel(Learner):
 
     Settings: ClassVar[type[LanguageModelSettings]] = LanguageModelSettings
     settings: LanguageModelSettings
+    ranks_catalogue = True
     extra_fields: ItemFields | None = None
 
     def __init__(self, name: str, settings: LanguageModelSettings, tasks: Mapping[str, Task]) -> None:
         super().__init__(name, settings, tasks)
         self.server = Server(settings, lambda examples: self.on_progress(examples)) if settings.api else None
+        self._first_stages: dict[str, FirstStage] = {}
+
+    @classmethod
+    def more_floors(cls, settings: SystemSettings, task: TaskSettings) -> list[str]:
+        return ["boosted"] if task.has_items and task.candidates == "all" else []
+
+    def first_stage(self, task: Task) -> FirstStage:
+        if task.name not in self._first_stages:
+            self._first_stages[task.name] = FirstStage(task, self.settings)
+        return self._first_stages[task.name]
+
+    def shortlisted(self, task: Task, examples: Sequence[Example]) -> list[Example]:
+        """Gives each question about the whole catalogue the best items by `boosted` as its candidates."""
+        return list(self.first_stage(task).for_prompts(examples) if any(map(is_unlisted, examples)) else examples)
 
     def check(self) -> None:
         super().check()
@@ -69,6 +87,8 @@ class LanguageModel(Learner):
     def describe_items(
         self, task: Task, examples: Iterable[Example], progress: Progress | None = None, must_have_photos: bool = True
     ) -> float:
+        if wanted_fields(task).get("candidate") and task.settings.candidates == "all":
+            examples = self.shortlisted(task, list(examples))
         return ItemSteps(self.settings, LanguageModel, progress).describe(task, examples, must_have_photos)
 
     def stage_hyperparameters(self) -> list[dict[str, Any]]:
@@ -192,6 +212,8 @@ class LanguageModel(Learner):
         for name, group in groupby(examples, key=lambda example: example.task):
             task = self.tasks[name]
             rows = list(group)
+            if any(map(is_unlisted, rows)):
+                rows = [with_target(task.catalogue, example) for example in self.shortlisted(task, rows)]
             encoded, limits = self.encode(task, rows)
             prompts += [prompt.tokens for prompt in encoded]
             written = self.tokenizer.answers([task.answer(example) for example in rows])
@@ -223,6 +245,7 @@ class LanguageModel(Learner):
         return TokenSequence(prompt, limit, self.tokenizer.is_over, options, cursor)
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
+        examples = self.shortlisted(task, examples)
         if self.server:
             return self.server.answer(task, examples)
         size = PHOTO_PROMPTS if shows_photos(task) else len(examples)
