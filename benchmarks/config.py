@@ -102,7 +102,6 @@ class Request:
         if strays := layer.keys() - KEYS:
             # Users' classes are imported only now, when their settings may explain a key.
             modules = {str(entry["module"]) for entry in self.declared("methods").values() if "module" in entry}
-            modules = {module for module in modules if not module.startswith("lit_modules.") or _exists(module)}
             known = KEYS | {key for module in modules for key in methods.method_of(module).settings.model_fields}
             for key in strays - known:
                 raise unknown("setting", key, known)
@@ -112,10 +111,6 @@ class Request:
                 if name not in declared:
                     raise unknown(f"{kind} (a new one needs `{needs}`)", name, declared)
                 self._check_scope(entry)
-
-
-def _exists(module: str) -> bool:
-    return Path(__file__).parents[1].joinpath(*module.partition(":")[0].split(".")).with_suffix(".py").exists()
 
 
 def _listed(data: Any) -> list[str]:

@@ -4,6 +4,7 @@ from datamodules.classes import named_class
 from datamodules.errors import unknown
 from lit_modules.baselines import floors, item_floors, lexical_floors
 from lit_modules.classic.linear import LinearFloor
+from lit_modules.recommenders import floors as ranker_floors
 
 FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
     "majority": (floors.Majority, floors.MajoritySet),
@@ -11,7 +12,6 @@ FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
     "bm25": (lexical_floors.Bm25,),
     "dictionary": (lexical_floors.Dictionary,),
     "frequent-tag": (floors.FrequentTag,),
-    "linear": (LinearFloor,),
     "constant": (floors.Constant,),
     "lead": (floors.Lead,),
     "copy-bullets": (floors.CopyBullets,),
@@ -21,6 +21,12 @@ FLOORS: dict[str, tuple[type[floors.Floor], ...]] = {
     "popularity": (item_floors.Popularity,),
     "co-occurrence": (item_floors.CoOccurrence,),
     "tf-idf": (item_floors.TfIdf,),
+    "buy-again": (ranker_floors.BuyAgain,),
+    "linear": (
+        LinearFloor,
+        ranker_floors.LinearRankerFloor,
+    ),
+    "boosted": (ranker_floors.BoostedFloor,),
 }
 
 

@@ -47,6 +47,7 @@ class GivenAnswers(System):
     Settings = PredictionSettings
     settings: PredictionSettings
     needs_model = False
+    ranks_catalogue = True
 
     def inputs(self) -> dict[str, Any]:
         return {"predictions_hash": digest_file(Path(self.settings.predictions or ""))}
@@ -121,7 +122,7 @@ def _parsed(task: Task, layout: Layout, example: Example, cell: Cell) -> Parsed:
 
 
 def _picks(task: Task, example: Example, cell: Cell) -> Parsed:
-    offered = example.fields["candidate_ids"]
+    offered = example.fields["candidate_ids"] or task.catalogue.numbers
     ranking = [id_ if id_ in offered else None for id_ in item_ids(task.catalogue, cell)]
     first = next(iter(ranking), None)
     return Parsed(ranking, any(ranking)) if task.settings.format.kind == "ranking" else Parsed(first, bool(first))

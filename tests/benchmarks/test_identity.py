@@ -49,7 +49,19 @@ OTHER_VALUES = {
     "summaries.model": "random:llava",
     "summaries.api": "http://127.0.0.1:1/v1",
 }
-TESTED_APART = {"task", "tasks", "method", "module", "learns", "profile", "format", "source", "data", "adapter", "photos"}
+TESTED_APART = {
+    "task",
+    "tasks",
+    "method",
+    "module",
+    "learns",
+    "profile",
+    "format",
+    "source",
+    "data",
+    "adapter",
+    "photos",
+}
 """These choose another experiment as a whole."""
 
 

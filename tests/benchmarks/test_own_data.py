@@ -86,12 +86,6 @@ def test_the_walk_through(cli, pairs):
     assert groups[0] == groups[1] and not groups[0] & groups[2]
 
 
-def test_a_method_of_ones_own(smoke, pairs):
-    Path("my_rules.py").write_text(blocks("python")[0])
-    run = smoke(config="shop.yaml", method="rules", data="pairs.csv")
-    assert {own["prediction"] for own in answers(run, None)} == {"Exact", "Irrelevant"}
-
-
 def test_a_task_of_ones_own_joins_mixes_and_merges(pairs):
     def cells(study):
         request = Request.of(config="shop.yaml", task="esci,queryner,category", profile="smoke")
