@@ -29,6 +29,11 @@ Made with aislebench from {model}, whose licence applies. Any adapter is folded 
 model's output. Write prompts in that form and decode greedily. The example is a row of the test data.
 """
 PLAIN_CARD = "# {tasks} by {method}\n\nMade with aislebench. `prompt.json` names each task's inputs.\n"
+THRESHOLD = """
+
+## Threshold
+
+Answer `positive` where its logit exceeds the other label's by more than `log_odds`. Both are in `thresholds.json`."""
 SCORES = """
 ## Scores
 
@@ -60,7 +65,20 @@ def export_model(results: Results, out: Path, force: bool) -> None:
         draft.mkdir()
         system.export(draft)
         write_json(draft / "prompt.json", prompts)
-        write_text(draft / "README.md", _model_card(results, system.usage()))
+        write_text(draft / "README.md", _model_card(results, system.usage() + _write_threshold(system, draft)))
+
+
+def _write_threshold(system: System, folder: Path) -> str:
+    """Gives what the model card must say of it."""
+    chosen = {
+        name: {"positive": system.tasks[name].settings.format.positive, "log_odds": threshold}
+        for name, threshold in system.thresholds.items()
+        if threshold is not None
+    }
+    if not chosen:
+        return ""
+    write_json(folder / "thresholds.json", chosen)
+    return THRESHOLD
 
 
 def _model_card(results: Results, usage: str) -> str:

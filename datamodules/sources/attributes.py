@@ -51,6 +51,7 @@ class AttributedProducts(Layout):
         for name in self.settings.format.labels or self._attribute_headers(table):
             table.spellings[COLUMN + name] = [name]
         self.check_columns(table)
+        table.columns()
         if not any(name.startswith(COLUMN) for name in table.spellings):
             raise UserError(f"{path} has no column `attributes`, nor a column for each attribute. Add them.")
         return table

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from datamodules.errors import UserError, first_line
 from datamodules.examples import Example
 from datamodules.files.cache import write_json
+from datamodules.formats import Label
 from datamodules.task import Task
 from lit_modules.classic.schema import Schema
 from lit_modules.estimator import Estimator
@@ -42,13 +43,21 @@ class TextModel(Protocol):
 class Exported:
     """A model from `lightning export`, which answers plain rows."""
 
-    def __init__(self, schema: Schema, model: TextModel) -> None:
+    def __init__(self, schema: Schema, model: TextModel, folder: Path) -> None:
         self.schema = schema
         self.model = model
+        path = folder / "thresholds.json"
+        self.threshold = next(iter(json.loads(path.read_bytes()).values())) if path.exists() else None
 
     def predict(self, rows: Sequence[Mapping[str, str]]) -> list[Any]:
         examples = [Example("", "", "", self._fields(row), [], None) for row in rows]
-        return [answer.prediction for answer in self.model.answer(examples)] if examples else []
+        return list(map(self._decided, self.model.answer(examples))) if examples else []
+
+    def _decided(self, answer: Answer) -> Any:
+        if not (self.threshold and answer.scores):
+            return answer.prediction
+        labels = Label(self.schema.labels, self.threshold["positive"])
+        return labels.decided(answer.prediction, answer.scores, self.threshold["log_odds"])
 
     def _fields(self, row: Mapping[str, str]) -> dict[str, Any]:
         if missing := [name for name in self.schema.fields if name not in row]:
@@ -108,4 +117,4 @@ class TextEstimator(Estimator):
         except (OSError, ValueError, TypeError, LookupError, SafetensorError) as error:
             cause = first_line(error)
             raise UserError(f"{folder} holds no whole {cls.__name__} model ({cause}). Train it again.") from error
-        return Exported(schema, model)
+        return Exported(schema, model, Path(folder))

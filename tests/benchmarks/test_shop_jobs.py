@@ -19,6 +19,7 @@ from benchmarks.runs.thresholds import best_threshold
 from benchmarks.scoring.metrics.grades import ReciprocalRank
 from datamodules.demo import demo_shop
 from datamodules.formats import Attributes, Labels
+from lit_modules.classic.linear import Linear
 from lit_modules.engine.grammar import trie_of
 
 TASKS = ["relevance", "categories", "matching", "attributes"]
@@ -340,3 +341,11 @@ def test_few_shot_shows_the_nearest_examples_except_in_the_paper_profile(loaded)
 def test_floors_on_real_tables(shared, task, name, floor, documented):
     run = floors(task, shared / "tables" / name, floors=[floor])
     assert next(iter(values(run).values())) == pytest.approx(documented, abs=0.01)
+
+
+def test_an_export_keeps_the_threshold(smoke):
+    run = smoke("matching", method="linear", train_size=24, validation_size=90, limit="all", floors=[])
+    samples = answers(run)
+    assert any(max(sample["scores"], key=sample["scores"].get) != sample["prediction"] for sample in samples)
+    model = Linear.exported(benchmarks.export(run, "model"))
+    assert model.predict([sample["inputs"] for sample in samples]) == [sample["prediction"] for sample in samples]
