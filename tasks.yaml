@@ -20,6 +20,17 @@ kinds:
   tags: {metrics: [f1, precision, recall], floors: [frequent-tag]}
   text: {metrics: [rouge1, rougeL], floors: [copy-input, constant], max_new_tokens: 128}
 
+# What `choose` races on each kind of answer, cheapest first. The floors go before them.
+contenders:
+  label: &text-contenders [linear, boosted, encoder, zero-shot, few-shot, lora]
+  grade: *text-contenders
+  tags: &span-contenders [linear, encoder, zero-shot, few-shot, lora]
+  attributes: *span-contenders
+  labels: [zero-shot, few-shot, lora]
+  text: [zero-shot, few-shot, t5, lora]
+  choice: [linear, boosted, per-candidate, clhe]
+  ranking: [linear, boosted, sasrec, per-candidate]
+
 tasks:
   esci:
     about: Is a product Exact, a Substitute, a Complement or Irrelevant for a query?

@@ -14,7 +14,20 @@ for _package in ("datamodules", "lit_modules"):
 from datamodules.errors import UserError  # noqa: E402
 
 __all__ = ["UserError"]
-COMMANDS = ("run", "load", "study", "compare", "merge", "score", "explain", "predict", "export", "publish", "data")
+COMMANDS = (
+    "choose",
+    "run",
+    "load",
+    "study",
+    "compare",
+    "merge",
+    "score",
+    "explain",
+    "predict",
+    "export",
+    "publish",
+    "data",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -47,6 +47,8 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--out": {"metavar": "DIR", "help": "the folder to write"},
     "--force": {"action": "store_true", "help": "replace a file that this command did not write"},
     "--html": {"metavar": "FILE", "help": "also write a self-contained page"},
+    "--budget": {"metavar": "90s|10m|2h", "help": "the most time to take, downloads aside (default: 10m)"},
+    "--top": {"type": int, "metavar": "K", "help": "also list the K best labels or items"},
     "--seeds": {"type": int, "metavar": "N", "help": "repeat every run with this many seeds"},
     "--parallel": {"type": int, "metavar": "N", "help": "cells to run side by side (default: one to a GPU)"},
     "--cluster": {"metavar": "ADDRESS", "help": "run the cells on this Ray cluster"},
@@ -64,6 +66,11 @@ RUN = (
     f"{DATA} --method --model --adapter --api --epochs --dtype --devices --num-nodes --strategy --wandb --dry-run --out"
 )
 COMMANDS = {
+    "choose": (
+        "choose",
+        "find the system to ship, within a time budget",
+        f"{DATA} --budget --predictions --method --model --dtype --out --force",
+    ),
     "run benchmark": ("run", "train and score one method", f"{RUN} --predictions --html --force"),
     "run study": (
         "study",
@@ -82,7 +89,11 @@ COMMANDS = {
         " --force",
     ),
     "score": ("score", "score a run's samples again, without a model", "folder --config --set"),
-    "predict": ("predict", "answer a table without targets with a run's system", "folder --input --out --task --force"),
+    "predict": (
+        "predict",
+        "answer a table without targets with a run's system",
+        "folder --input --out --task --top --set --force",
+    ),
     "export": ("export", "write a run's model as a plain transformers model", "folder --out --force"),
     "explain": ("explain", "ask a run's model why it chose an item", "folder --id --question"),
     "publish": ("publish", "send finished runs to Weights & Biases", "runs --wandb"),
@@ -91,6 +102,8 @@ COMMANDS = {
 }
 OVERRIDES: dict[tuple[str, str], dict[str, Any]] = {
     ("merge", "--method"): {"help": "mean (the default), factor-mean, ties, dare, svd or tuned"},
+    ("choose", "--method"): {"metavar": "M[,M...]", "help": "race only these, and the floors"},
+    ("choose", "--predictions"): {"help": "your present system's answers to the test rows"},
     ("merge", "--task"): {"help": "for tuned: the tasks to fit on (default: the adapters')"},
     ("predict", "--out"): {"required": True, "metavar": "FILE", "help": "a .csv, .tsv or .jsonl file to write"},
     ("predict", "--task"): {"metavar": "T", "help": "which of the run's tasks, if it has several"},

@@ -8,9 +8,9 @@ from benchmarks.config import Request, resolve, scoped, unused_flags
 from benchmarks.console import note, show
 from benchmarks.layers import Layer, merged, validated
 from benchmarks.libraries import library_call
-from benchmarks.report.terminal import grid, run_report
+from benchmarks.report.terminal import account_lines, grid, run_report
 from benchmarks.runs.watchers import WandbRun, Watchers
-from benchmarks.settings import Prices, RunSettings
+from benchmarks.settings import Prices, RunSettings, Wishes
 from datamodules.errors import UserError, unknown
 
 if TYPE_CHECKING:
@@ -101,6 +101,23 @@ def run(
 
         _share(compare_runs([results]), results.folder, html, resolved.wandb)
     return results
+
+
+def choose(budget: str = "10m", out: Place | None = None, force: bool = False, **settings: Any) -> "Results":
+    """Find the system to ship within a time `budget`. Returns the winner's run, whose `choice` says why."""
+    from benchmarks.choice.decide import choose_system
+    from benchmarks.report.choice import race_sheet
+    from benchmarks.report.page import write_page
+    from benchmarks.scoring.compare import compare_runs
+
+    winner, present = choose_system(Request.of(**settings), budget, out, force)
+    assert winner.choice
+    write_page(compare_runs([winner, *present]), winner.folder / "report.html", None)
+    race = race_sheet(winner.choice)
+    show("", *winner.choice["words"], f"\n{race.title}", grid(race.header, race.texts()))
+    show(*(f"{method}: {reason}" for method, reason in winner.choice["stopped"].items() if "budget" not in reason))
+    show(*account_lines(*winner["rows"].values()), f"Run: {winner.folder}", f"Report: {winner.folder / 'report.html'}")
+    return winner
 
 
 def load(**settings: Any) -> "tuple[System, ShopDataModule]":
@@ -286,13 +303,26 @@ def explain(folder: Any, id: str, question: str | None = None) -> dict[str, Any]
     return told
 
 
-def predict(folder: Any, input: Place, out: Place, task: str | None = None, force: bool = False) -> Path:
-    """Answer each row of a table with a run's system. Returns the file that was written."""
+def predict(
+    folder: Any,
+    input: Place,
+    out: Place,
+    task: str | None = None,
+    force: bool = False,
+    top: int | None = None,
+    **settings: Any,
+) -> Path:
+    """Answer each row of a table with a run's system. Returns the file that was written.
+
+    With `top`, each row also gets a list of its best answers. `settings` may give `min_precision`.
+    """
     results = _results(folder)
+    precision = Request.of(**settings).only("predict", "min_precision").chosen("min_precision")
+    wishes = validated(Wishes, {"top": top, "min_precision": precision})
     with library_call():
         from benchmarks.runs.deploy import predict_file
 
-        predicted = predict_file(results, Path(input), Path(out), task, force)
+        predicted = predict_file(results, Path(input), Path(out), task, force, wishes)
     answered = predicted.rows - predicted.unanswered.total()
     show(f"Wrote {predicted.rows:,} rows to {out}, with {answered:,} answers in the column '{predicted.column}'.")
     show(*(f"Left empty: {rows:,} {reason}." for reason, rows in predicted.unanswered.items()))

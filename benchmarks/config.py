@@ -24,6 +24,7 @@ KEYS = {
     *(key for method in methods.BUILT_IN.values() for key in method.settings.model_fields),
     *SECTIONS,
     "about",
+    "min_precision",
 }
 
 

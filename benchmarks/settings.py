@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, NonNegativeFloat, PositiveFloat
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from benchmarks.layers import validated
 from datamodules.section import RESULTS, Section, Use
@@ -21,6 +21,14 @@ class Prices(Section):
     device_hour: NonNegativeFloat | None = None
 
 
+class Wishes(Section):
+    """These change what `predict` writes."""
+
+    top: Annotated[int, Field(ge=1, le=20)] | None = None
+    min_precision: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Rows that are too unsure for it stay empty."""
+
+
 class RunSettings(SystemSettings):
     task: Annotated[list[Name], Use.INPUT]
     profile: Annotated[str, Use.NOTHING]
@@ -34,6 +42,9 @@ class RunSettings(SystemSettings):
     """The models of the study `shortlist`, unless --model names them."""
     needs_gpu: Annotated[bool, Use.NOTHING] = False
     """Whether a local model is too large to fall back to the CPU unless `device` says so."""
+    prefer: Annotated[Literal["cost", "score"], Use.NOTHING] = "cost"
+    """Whether `choose` picks the cheapest system that cannot be told from the best, or the best."""
+    max_latency_ms: Annotated[PositiveFloat | None, Use.NOTHING] = None
     prices: Annotated[Prices, Use.NOTHING] = Prices()
     wandb: Annotated[str | None, Use.NOTHING] = None
 

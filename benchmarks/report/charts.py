@@ -23,7 +23,7 @@ def _plain(text: str) -> str:
     return escape(text, quote=False)
 
 
-def _figure(title: str, traces: Sequence[Any], x: str = "", y: str = "", **layout: Any) -> go.Figure:
+def figure_of(title: str, traces: Sequence[Any], x: str = "", y: str = "", **layout: Any) -> go.Figure:
     margin = {"l": 10, "r": 10, "t": 50, "b": 10}
     defaults = {"template": "plotly_white", "height": 360, "margin": margin, "title_font_size": 15}
     return go.Figure(traces).update_layout(
@@ -73,7 +73,7 @@ def leaderboard(comparison: Comparison, task: str) -> go.Figure:
         name="constrained",
     )
     legend = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"}
-    return _figure(
+    return figure_of(
         "Leaderboard",
         [bars, marks],
         ranked[0].measure.headline,
@@ -101,7 +101,7 @@ def size_curve(comparison: Comparison, task: str) -> go.Figure | None:
             )
     if not traces:
         return None
-    figure = _figure(
+    figure = figure_of(
         "Score by training size", traces, "training examples", entries[0].measure.headline, xaxis_type="log"
     )
     return _with_floor(figure, comparison.entries[task])
@@ -125,7 +125,7 @@ def quality_against_cost(comparison: Comparison, task: str, prices: Prices | Non
         for entry, row in zip(systems, rows, strict=True)
     ]
     cost = f"{'price' if priced else 'seconds'} per 1,000 predictions"
-    figure = _figure("Quality against cost", traces, cost, systems[0].measure.headline, xaxis_rangemode="tozero")
+    figure = figure_of("Quality against cost", traces, cost, systems[0].measure.headline, xaxis_rangemode="tozero")
     return _with_floor(figure, comparison.entries[task])
 
 
@@ -155,7 +155,7 @@ def _most_confused(entries: list[Entry]) -> go.Figure:
                 visible=entry is entries[0],
             )
         )
-    return _figure("Most confused pairs", traces, "", "", updatemenus=[_menu(entries)])
+    return figure_of("Most confused pairs", traces, "", "", updatemenus=[_menu(entries)])
 
 
 def confusion(comparison: Comparison, task: str) -> go.Figure | None:
@@ -177,7 +177,7 @@ def confusion(comparison: Comparison, task: str) -> go.Figure | None:
         )
         for entry in entries
     ]
-    return _figure(
+    return figure_of(
         "Confusion matrix", traces, "answer", "truth", updatemenus=[_menu(entries)], yaxis_autorange="reversed"
     )
 
@@ -200,7 +200,7 @@ def loss_curves(comparison: Comparison, task: str) -> go.Figure | None:
                         showlegend=mode == "lines",
                     )
                 )
-    return _figure("Loss: training (lines) and validation (dots)", traces, "step", "loss") if traces else None
+    return figure_of("Loss: training (lines) and validation (dots)", traces, "step", "loss") if traces else None
 
 
 def merge_matrix(comparison: Comparison) -> go.Figure | None:
@@ -239,7 +239,7 @@ def merge_matrix(comparison: Comparison) -> go.Figure | None:
         "xaxis_showgrid": False,
         "yaxis_showgrid": False,
     }
-    return _figure("Merge matrix: score under free decoding, and the share of the specialist's", [trace], **layout)
+    return figure_of("Merge matrix: score under free decoding, and the share of the specialist's", [trace], **layout)
 
 
 def candidate_curves(comparison: Comparison) -> go.Figure | None:
@@ -266,7 +266,7 @@ def candidate_curves(comparison: Comparison) -> go.Figure | None:
         for name, points in curves.items()
         if len(points) > 1
     ]
-    return _figure("Score by number of candidates", traces, "candidates", "headline metric") if traces else None
+    return figure_of("Score by number of candidates", traces, "candidates", "headline metric") if traces else None
 
 
 def overall_charts(comparison: Comparison) -> dict[str, go.Figure]:

@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader
 from plotly.offline import get_plotlyjs
 
 from benchmarks.report.charts import overall_charts, task_charts
+from benchmarks.report.choice import choice_charts, race_sheet
 from benchmarks.report.tables import task_sheets
 from benchmarks.scoring.compare import Comparison
 from benchmarks.scoring.tally import key_of
@@ -118,10 +119,14 @@ def write_page(comparison: Comparison, path: Path, prices: Prices | None) -> Non
     ]
     template = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True).get_template("page.html")
     studies = list(dict.fromkeys(run.study for run in comparison.runs if run.study))
+    choice = comparison.runs[0].run.choice
+    overall = overall_charts(comparison) | (choice_charts(choice) if choice else {})
     page = template.render(
-        title=", ".join(studies) or "comparison",
+        title=", ".join(studies) or ("what to ship" if choice else "comparison"),
+        words=choice["words"] if choice else [],
+        race=race_sheet(choice) if choice else None,
         sections=sections,
-        overall={name: json.loads(figure.to_json()) for name, figure in overall_charts(comparison).items()},
+        overall={name: json.loads(figure.to_json()) for name, figure in overall.items()},
         plotly=get_plotlyjs(),
     )
     write_text(path, page.encode(errors="replace").decode())

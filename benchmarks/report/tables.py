@@ -119,10 +119,11 @@ def for_terminal(comparison: Comparison, prices: Prices | None) -> Iterator[Any]
         yield from (sheet.title, grid(sheet.header, sheet.texts()))
 
 
-def markdown(comparison: Comparison, prices: Prices | None) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"[\\`*|<>&~$]|(?<!\w)_|_(?!\w)|(?<=\])[(\[]", r"\\\g<0>", " ".join(text.split()))
+def escaped(text: str) -> str:
+    return re.sub(r"[\\`*|<>&~$]|(?<!\w)_|_(?!\w)|(?<=\])[(\[]", r"\\\g<0>", " ".join(text.split()))
 
+
+def markdown(comparison: Comparison, prices: Prices | None) -> str:
     blocks = []
     for sheet in sheets(comparison, prices):
         lines = [sheet.header, ["---"] * len(sheet.header), *sheet.texts()]

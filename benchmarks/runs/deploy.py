@@ -1,6 +1,5 @@
 """`lightning predict`: a run's answers for a table without targets."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,9 +9,11 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from benchmarks.choice.calibration import calibrated, least_confidence, raw_confidence
 from benchmarks.console import progress_bar
 from benchmarks.runs.folder import Results
 from benchmarks.runs.reopen import reopened
+from benchmarks.settings import Wishes
 from datamodules.errors import UserError, unknown
 from datamodules.examples import Example
 from datamodules.files.outputs import check_file, in_the_way, output_file
@@ -40,25 +41,25 @@ class Predicted:
     """The header of the answers, which is another if the input has that one."""
 
 
-def _confidence(task: Task, sample: Sample) -> float | None:
-    """Gives the answer's share of the probability of all legal ones. It is not calibrated."""
-    scores = sample["scores"]
-    if not (scores and sample["valid"]):
-        return None
-    chosen: Any = picks(sample["prediction"])[0]
-    if sample["decoding"] and task.has_items:
-        chosen = task.format.render(sample["inputs"], chosen)
-    if chosen not in scores:  # A grade is a mean of the options, and none of them.
-        return None
-    best = max(scores.values())
-    return math.exp(scores[chosen] - best) / sum(math.exp(score - best) for score in scores.values())
+def _best_answers(task: Task, sample: Sample, count: int) -> list[Any]:
+    if task.settings.format.kind == "ranking":
+        return list(filter(None, sample["prediction"]))[:count]
+    scores = sample["scores"] or {}
+    names = dict(
+        zip(scores, sample["inputs"]["candidate_ids"] if task.has_items and sample["decoding"] else scores, strict=True)
+    )
+    ranked = (names[name] for name in sorted(scores, key=lambda name: -scores[name]))
+    return list(dict.fromkeys([sample["prediction"], *ranked]))[:count]
 
 
 class _Answers(Callback):
     """Collects the cells to add to each row of the file."""
 
-    def __init__(self, task: Task, bar: Any) -> None:
+    def __init__(self, task: Task, bar: Any, wishes: Wishes, calibration: dict[str, Any] | None) -> None:
         self.task = task
+        self.top = wishes.top
+        self.calibration = calibration
+        self.least_confidence = least_confidence(calibration, wishes.min_precision) if wishes.min_precision else 0
         self.bar = bar
         self.progress = bar.add_task("Predicting", total=None)
         self.by_row: dict[int, dict[str, Any]] = {}
@@ -73,14 +74,22 @@ class _Answers(Callback):
             else:
                 self.unanswered[row.fault or ""] += len(row.numbers)
 
+    def _confidence(self, sample: Sample) -> float | None:
+        raw = raw_confidence(sample)
+        return float(calibrated(self.calibration, raw)) if self.calibration and raw is not None else raw
+
     def on_predict_batch_end(self, trainer: Trainer, module: LightningModule, samples: list[Sample], *_: Any) -> None:
         # The last decoding is the constrained one, if there is any, and that keeps a valid free answer.
         samples = [sample for sample in samples if sample["decoding"] == samples[-1]["decoding"]]
         for row, sample in zip(self.waiting, samples, strict=False):
             cells: dict[str, Any] = {"id": sample["id"]}
             if sample["valid"]:
-                cells["prediction"] = sample["prediction"]
-                cells["confidence"] = None if isinstance(module, Floor) else _confidence(self.task, sample)
+                cells["confidence"] = None if isinstance(module, Floor) else self._confidence(sample)
+                cells["top"] = _best_answers(self.task, sample, self.top) if self.top else None
+                if (cells["confidence"] or 0) >= self.least_confidence:
+                    cells["prediction"] = sample["prediction"]
+                else:
+                    self.unanswered["too unsure for min_precision"] += len(row.numbers)
             else:
                 self.unanswered["to which the system gave no valid answer"] += len(row.numbers)
             if self.task.has_items:
@@ -94,7 +103,9 @@ class _Answers(Callback):
         self.bar.update(self.progress, completed=len(self.by_row))
 
 
-def predict_file(results: Results, source: Path, out: Path, task_name: str | None, force: bool) -> Predicted:
+def predict_file(
+    results: Results, source: Path, out: Path, task_name: str | None, force: bool, wishes: Wishes
+) -> Predicted:
     """Writes every row and column of `source`, and the answers after them. `out` appears only once it is whole."""
     names = results.settings.task
     delimiter = delimiter_for(out)
@@ -113,12 +124,16 @@ def predict_file(results: Results, source: Path, out: Path, task_name: str | Non
     task = system.tasks[task_name]
     table = input_table(task, source, _required_columns(results, task))
     columns = list(dict.fromkeys(column for record in table.records() for column in _columns(record.header)))
-    answers = _answer(system, task, table)
+    if wishes.top and not (task.has_items or task.settings.format.kind == "label"):
+        raise UserError("--top lists labels or items, and this task has neither. Leave it out.")
+    if wishes.top and task.has_items and system.ranks_catalogue and not results.settings.needs_model:
+        task.settings = task.settings.model_copy(update={"candidates": "all"})
+    answers = _answer(system, task, table, wishes, (results.choice or {}).get("calibration"))
     if not answers.by_row:
         reasons = "; ".join(f"{rows:,} {reason}" for reason, rows in answers.unanswered.items())
         raise UserError(f"No row of {source} can be answered: {reasons}. Mend the file.")
 
-    added = _added_columns(task, [header for header, _ in columns])
+    added = _added_columns(task, [header for header, _ in columns], wishes)
     predicted = Predicted(unanswered=answers.unanswered, column=added["prediction"])
 
     def rows() -> Iterator[list[Any]]:
@@ -152,20 +167,20 @@ def _columns(header: Any) -> list[tuple[str, int]]:
     return columns
 
 
-def _added_columns(task: Task, headers: list[str]) -> dict[str, str]:
+def _added_columns(task: Task, headers: list[str], wishes: Wishes) -> dict[str, str]:
     """Gives the header of each column that we add. No column of the input is replaced."""
     taken = set(map(header_key, headers))
     added = {} if "id" in taken else {"id": "id"}
-    for name in ANSWER_COLUMNS:
+    for name in (*ANSWER_COLUMNS, *(["top"] if wishes.top else [])):
         choices = (name if number == 1 else f"{name}_{number}" for number in count(1))
         added[name] = next(header for header in choices if header_key(header) not in taken)
     return added | {name: name for name in ITEM_COLUMNS if task.has_items and header_key(name) not in taken}
 
 
-def _answer(system: System, task: Task, table: Table) -> _Answers:
+def _answer(system: System, task: Task, table: Table, wishes: Wishes, calibration: dict[str, Any] | None) -> _Answers:
     system.optimize_for_inference()
     with progress_bar() as bar:
-        answers = _Answers(task, bar)
+        answers = _Answers(task, bar, wishes, calibration)
         examples = answers.examples(table)
 
         def chunks() -> Iterator[Step]:

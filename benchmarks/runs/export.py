@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks.report.tables import markdown
+from benchmarks.report.tables import escaped, markdown
 from benchmarks.runs.assembly import system_class
 from benchmarks.runs.folder import Results
 from benchmarks.runs.reopen import reopened
@@ -93,5 +93,8 @@ def _model_card(results: Results, usage: str) -> str:
         method=settings.method,
         model=Path(base).name if Path(base).is_absolute() else base,
     )
+    if results.choice:
+        title, _, rest = opening.rpartition("\n\nMade with")
+        opening = f"{title}\n\n{escaped(' '.join(results.choice['words']))}\n\nMade with{rest}"
     precision = "8 bits" if getattr(settings, "load_in_8bit", False) else settings.dtype
     return opening + (usage and f"\n{usage}\n") + SCORES.format(precision=precision, scores=markdown(comparison, None))

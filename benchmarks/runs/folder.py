@@ -27,6 +27,7 @@ SAMPLES = "samples.jsonl"
 RESULTS = "results.json"
 STUDY_INDEX = "study.json"
 GALLERY = "gallery.json"
+CHOICE = "choice.json"
 
 
 def run_name(settings: RunSettings) -> str:
@@ -92,6 +93,12 @@ class Results(dict[str, Any]):
     @property
     def checkpoint(self) -> str | None:
         return next((result["checkpoint"] for result in self.method_results), None)
+
+    @cached_property
+    def choice(self) -> dict[str, Any] | None:
+        """The content of `choice.json`, if `choose` wrote this folder."""
+        path = self.folder / CHOICE
+        return json.loads(path.read_bytes()) if path.exists() else None
 
     def merit(self, result: Result) -> float:
         """Gives a result's headline metric, with the sign that makes more of it better."""
@@ -173,7 +180,7 @@ class RunFolder:
             if self.path.is_file():
                 raise
             with self._lock():
-                for name in (RESULTS, CONFIG, SAMPLES, GALLERY):
+                for name in (RESULTS, CONFIG, SAMPLES, GALLERY, CHOICE):
                     (self.path / name).unlink(missing_ok=True)
                 shutil.rmtree(self.progress, ignore_errors=True)
 

@@ -46,7 +46,7 @@ def reopened(results: Results, needs_data: bool = True, **changes: object) -> Sy
             raise UserError(f"The data of {results.folder} has changed since the run. Run it again.")
         system = run.system
         if not system:
-            best = max(results["results"], key=results.merit)
+            best = max(results.method_results or results["results"], key=results.merit)
             system = next(floor for floor in run.floors if floor.name == best["system"])
         base = run.base
     else:

@@ -138,6 +138,8 @@ def _questions(run: Results) -> set[tuple[str, str]]:
 
 def _kind(run: Results) -> str:
     card = run["card"] or {}
+    if run.choice:
+        return run.choice["winner"]
     if card.get("merge"):
         return f"{card['merge']['method']} of {'+'.join(card['prompts']) or 'adapters'}"
     return "mixed " * (len(card.get("prompts", ())) > 1) + run.settings.method

@@ -1,0 +1,1 @@
+"""`lightning choose`: from a table to the system to ship, within a time budget."""

@@ -1,0 +1,125 @@
+"""A system's answers to some rows, and paired tests between two that need not have answered the same ones."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.config import Request
+from benchmarks.runs.folder import Results
+from benchmarks.scoring.compare import LEVEL
+from benchmarks.scoring.statistics import paired
+from benchmarks.scoring.tally import Tally, key_of
+from datamodules.samples import Estimate, Result, Sample
+
+
+@dataclass(eq=False)
+class Trial:
+    run: Results
+    result: Result
+    request: Request
+    seconds: float = 0
+    """What the whole run took, with loading."""
+
+    @classmethod
+    def of_method(cls, run: Results, request: Request, seconds: float = 0) -> "Trial":
+        """Takes the decoding whose answers `predict` gives."""
+        return cls(run, run.method_results[-1], request, seconds)
+
+    @property
+    def name(self) -> str:
+        settings = self.run.settings
+        if self.result["floor"]:
+            return self.result["system"]
+        if predictions := getattr(settings, "predictions", None):
+            return Path(predictions).name
+        return f"{settings.method} ({Path(settings.model or '').name})" if settings.needs_model else settings.method
+
+    @property
+    def rows(self) -> int:
+        """The training rows."""
+        return self.run["rows"][self.result["task"]]["train"]["used"] if self.run.settings.trains else 0
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.result["metrics"]))
+
+    @property
+    def score(self) -> Estimate:
+        return self.result["metrics"][self.metric]
+
+    @property
+    def seconds_per_row(self) -> float:
+        return self.result["cost"]["predict_seconds"] / self.result["n"]
+
+    @property
+    def loading_seconds(self) -> float:
+        cost = self.result["cost"]
+        return max(0, self.seconds - cost["fit_seconds"] - cost["predict_seconds"])
+
+    @cached_property
+    def samples(self) -> dict[str, Sample]:
+        return {sample["id"]: sample for sample in self.run.samples() if key_of(sample) == key_of(self.result)}
+
+    def tally(self, others: "Trial") -> Tally:
+        counted = Tally(self.run.settings.tasks[self.result["task"]], whole_groups=False)
+        for id_, sample in self.samples.items():
+            if id_ in others.samples:
+                counted.add(sample)
+        return counted
+
+
+class Lead(NamedTuple):
+    """How much better one system is than another. Where less of the metric is better, a lead is still above 0."""
+
+    difference: Estimate
+    p_value: float
+    rows: int
+
+    @property
+    def is_ahead(self) -> bool:
+        return self.p_value <= LEVEL and self.difference["value"] > 0
+
+    @property
+    def is_behind(self) -> bool:
+        return self.p_value <= LEVEL and self.difference["value"] < 0
+
+
+def lead(trial: Trial, over: Trial) -> Lead:
+    """Tests the two on the rows that both have answered."""
+    ours = trial.tally(over)
+    measure = ours.measure
+    difference, p_value = paired(
+        over.tally(trial).counts,
+        ours.counts,
+        lambda totals: measure.sign * measure.values(totals)[measure.headline],
+        measure.bounds[measure.headline],
+    )
+    return Lead(difference, p_value, ours.n)
+
+
+def margin(trial: Trial, over: Trial) -> float:
+    """Gives the lead's value alone, which needs no resampling."""
+    tallies = (trial.tally(over), over.tally(trial))
+    measure = tallies[0].measure
+    ours, theirs = (float(measure.values(counted.counts.sum(0))[measure.headline]) for counted in tallies)
+    return measure.sign * (ours - theirs)
+
+
+def best_of(trials: list[Trial]) -> Trial:
+    best = trials[0]
+    for trial in trials[1:]:
+        best = trial if margin(trial, best) > 0 else best
+    return best
+
+
+def cheapest_as_good(trials: list[Trial]) -> Trial:
+    """Gives the quickest system that no other is better than.
+
+    The best alone would not do as the yardstick, since it may have answered too few rows to tell anything from.
+    """
+    for trial in sorted(trials, key=lambda trial: trial.seconds_per_row):
+        rivals = (other for other in trials if other is not trial and margin(other, trial) > 0)
+        if not any(lead(rival, trial).is_ahead for rival in rivals):
+            return trial
+    return best_of(trials)
