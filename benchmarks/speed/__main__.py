@@ -64,11 +64,18 @@ def against_sentence_transformers(
     from benchmarks.config import Request, resolve
     from benchmarks.libraries import library_call
 
-    job = {"task": "esci", "method": "encoder", "limit": rows, "train_size": train_rows, "validation_size": 0}
+    flags = {
+        "task": "esci",
+        "validation_size": 0,
+        **flags,
+        "method": "encoder",
+        "limit": rows,
+        "train_size": train_rows,
+    }
     with library_call():
         from benchmarks.speed import encoders
 
-        print_table(encoders.HEADER, encoders.encoder_race(resolve(Request.of(**job | flags)), batch_sizes, repeats))
+        print_table(encoders.HEADER, encoders.encoder_race(resolve(Request.of(**flags)), batch_sizes, repeats))
 
 
 def main(work: str, **options: Any) -> None:

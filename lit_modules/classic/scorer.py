@@ -49,6 +49,8 @@ def _drained(parts: list[Block]) -> Block:
 class LinearScorer:
     """It learns from training rows alone, so it is the same model as a method and as a floor."""
 
+    model: svm.LinearModel
+
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self.targets = targets_of(schema)
