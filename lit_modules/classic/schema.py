@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
+from datamodules.errors import UserError
 from datamodules.settings import TaskSettings
 
 QUERY = re.compile(r"query|search|keyword|question", re.IGNORECASE)
@@ -19,6 +20,8 @@ class Schema(NamedTuple):
 
     @classmethod
     def of(cls, task: TaskSettings) -> "Schema":
+        if not task.prompt.fields:
+            raise UserError("This method reads the fields that the prompt names, and it names none. Add one.")
         return cls(task.format.kind, task.format.labels, task.prompt.fields, task.format.by_category)
 
 

@@ -15,6 +15,7 @@ from datamodules.files.cache import write_json
 from datamodules.task import Task
 from lit_modules.classic.schema import Schema
 from lit_modules.estimator import Estimator
+from lit_modules.settings import SystemSettings
 from lit_modules.system import Answer
 
 WEIGHTS = "model.safetensors"
@@ -57,22 +58,19 @@ class Exported:
 
 
 class TextEstimator(Estimator):
-    model: Any
+    model: Any = None
 
     @staticmethod
     def new_model(schema: Schema) -> TextModel:
         raise NotImplementedError
 
-    @property
-    def schema(self) -> Schema:
-        return Schema.of(self.only_task().settings)
-
-    def check(self) -> None:
-        super().check()
-        if not self.schema.fields:
-            raise UserError(f"'{self.name}' reads the fields that the prompt names, and it names none. Add one.")
+    def __init__(self, name: str, settings: SystemSettings, tasks: Mapping[str, Task]) -> None:
+        super().__init__(name, settings, tasks)
+        self.schema = Schema.of(self.only_task().settings)
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
+        if self.model is None:
+            raise UserError(f"'{self.name}' has learnt nothing yet. Fit it first, or pass a checkpoint to --adapter.")
         answers = self.model.answer(examples)
         self.on_progress(len(examples))
         return answers

@@ -46,13 +46,16 @@ class Encoder(FineTuned):
     formats = ("label", "grade", "tags", "attributes")
     _validation_packs: Sequence[Pack] = ()
 
+    def __init__(self, name: str, settings: EncoderSettings, tasks: Mapping[str, Task]) -> None:
+        super().__init__(name, settings, tasks)
+        self.schema = Schema.of(self.only_task().settings)
+        self.head = head_for(self.schema)
+
     @classmethod
     def open_settings(cls, settings: Any, tasks: Mapping[str, Task]) -> dict[str, Any]:
         return open_settings(settings, next(iter(tasks.values())))
 
     def prepare(self, pretrained: Pretrained) -> None:
-        schema = Schema.of(self.only_task().settings)
-        self.head = head_for(schema)
         self.load_network(
             pretrained,
             self.head.auto_class,
@@ -60,7 +63,7 @@ class Encoder(FineTuned):
             label2id={name: number for number, name in enumerate(self.head.names)},
             ignore_mismatched_sizes=True,  # A model tuned for other labels gets a new output layer.
         )
-        self.rows = RowTokenizer(schema, self.tokenizer, self.max_length)
+        self.rows = RowTokenizer(self.schema, self.tokenizer, self.max_length)
         self._adapt_network()
 
     def _adapt_network(self) -> None:

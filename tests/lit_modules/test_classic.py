@@ -50,14 +50,14 @@ def offers(count, seed):
         yield example("same" if other == number else "different", str(row), **fields, right_model="")
 
 
-def own_task(rows, kind="label"):
+def shop_task(rows):
     """Writes the rows as a table, and gives the settings of a run on it."""
     with Path("rows.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0])
         writer.writeheader()
         writer.writerows(rows)
     lines = [f"{{{name}}}" for name in rows[0] if name != "target"]
-    task = {"data": "rows.csv", "format": {"kind": kind}, "prompt": {"instruction": "Judge.", "input": lines}}
+    task = {"data": "rows.csv", "format": {"kind": "label"}, "prompt": {"instruction": "Judge.", "input": lines}}
     Path("shop.yaml").write_text(yaml.safe_dump({"tasks": {"shop": task}}))
     return {"task": "shop", "config": "shop.yaml"}
 
@@ -229,4 +229,4 @@ def test_the_floor_learns_from_the_rows_of_the_run(smoke):
 def test_boosted_refuses_a_single_text(smoke):
     rows = [{"title": f"{word} lamp", "target": "ab"[number % 2]} for number, word in enumerate(invented_words(20))]
     with pytest.raises(UserError, match="needs two fields"):
-        smoke(**own_task(rows), method="boosted")
+        smoke(**shop_task(rows), method="boosted")

@@ -188,3 +188,13 @@ def test_the_recipe_follows_the_task_its_language_and_its_size(loaded):
     given = recipes.open_settings(settings.model_copy(update={"model": "mine", "learning_rate": 1e-5}), pairs)
     assert given["learning_rate"] == 1e-5
     assert "search" not in given
+
+
+def test_sentence_transformers_gives_our_scores_in_the_speed_benchmark(capsys):
+    pytest.importorskip("sentence_transformers")
+    from benchmarks.speed.__main__ import main
+
+    main("encoder", profile="smoke", rows=8, train_rows=8, batch_sizes=[8], repeats=1)
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| sentence-transformers" in line]
+    assert [row[0] for row in rows] == ["| predict"] * 2 + ["| train"] * 2
+    assert all(float(row[-1].strip(" |")) < 1e-5 for row in rows[:2])
