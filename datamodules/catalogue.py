@@ -66,6 +66,8 @@ class Catalogue:
     histories: bool
     sequences: Purchases | None = None
     """For histories: the baskets' purchases in their sequence."""
+    cold: bool = False
+    """Whether the held-out questions are all about items that no training basket holds."""
     repeats: bool = False
     """Whether a question's answer may be one of its given items."""
     users: Callable[[], csr_array] | None = None

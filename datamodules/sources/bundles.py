@@ -51,6 +51,7 @@ class Bundles(Questions):
             incidence_of(list(train.values()), count),
             list(train),
             histories=False,
+            cold=self.settings.split == "cold",
         )
         self._count_left_out()
         if self.path.is_dir():

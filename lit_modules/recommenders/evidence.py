@@ -76,12 +76,15 @@ class Evidence:
         self.signals: dict[str, Graph | Terms] = {
             "words": Terms(catalogue.tfidf),
             "characters": Terms(character_tfidf(catalogue)),
-            "co_occurrence": Graph(self.co_occurrence),
         }
-        self.priors: Columns = {"count": np.log1p(self.counts), "unseen": (self.counts == 0).astype(np.float32)}
+        self.priors: Columns = {}
         """Features of the candidate alone, with a value per item."""
         self.trends: Columns = {}
         """The same with a row per period."""
+        if not catalogue.cold:  # Else training would lean on what no held-out item has.
+            self.signals["co_occurrence"] = Graph(self.co_occurrence)
+            self.priors["count"] = np.log1p(self.counts)
+            self.priors["unseen"] = (self.counts == 0).astype(np.float32)
         if catalogue.histories:
             self.transitions = graphs.transitions(purchases, item_count)
             self.signals["follows"] = Graph(self.transitions)

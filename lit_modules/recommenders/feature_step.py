@@ -77,6 +77,7 @@ def feature_tables(
         "catalogue": [catalogue.fingerprint, purchases.fingerprint],
         "vectors": {name: space.fingerprint for name, space in spaces.items()},
         "whole_catalogue": task.settings.candidates == "all",
+        "cold": catalogue.cold,
         "seed": settings.seed,
         "code": digest_files(Path(__file__).parent.glob("*.py")),
     }

@@ -37,8 +37,8 @@ class LinearModel:
 
     def of_catalogue(self, evidence: Evidence, questions: Sequence[Question]) -> np.ndarray:
         """Gives a row per question, with the score of every item."""
-        prior = self.of_columns(evidence.priors).astype(np.float32)
-        scores = np.tile(prior, (len(questions), 1))
+        scores = np.zeros((len(questions), len(evidence.counts)), dtype=np.float32)
+        scores += self.of_columns(evidence.priors)
         for name, table in evidence.trends.items():
             scores += self.coefficients.get(name, 0) * table[periods_of(questions)]
         for name, signal, views in evidence.weighted(questions):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import xxhash
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, diags_array
 
 from datamodules.catalogue import Catalogue
 from datamodules.purchases import Purchases
@@ -18,6 +18,7 @@ WIDTH = 192
 COARSE_WIDTH = 16
 """So few principal components hold little more than the kind of product."""
 NEIGHBOURS = 20
+FIRST_HOPS = 50
 MAX_CELL = 16_384
 """Neighbours are sought among so many similar items at most, so that the cost does not grow with the square."""
 
@@ -83,29 +84,36 @@ class PairFeatures:
         self.spaces = spaces
         self.linear = linear
         self.evidence = Evidence(catalogue, purchases)
+        self.signals: dict[str, Signal] = {}
+        self.priors: Columns = {}
         together = self.evidence.co_occurrence
         shares = graphs.scaled_rows(together)
-        self.signals: dict[str, Signal] = {
-            "two_hops": Graph(graphs.pruned_product(shares, together)),
-            "given_share_bought_with": Graph(together.sign()),
-            "similar_baskets": SimilarBaskets(*graphs.memberships(purchases, len(catalogue.ids))),
-        }
-        self.priors: Columns = {}
+        if not catalogue.cold:
+            first_hops = graphs.strongest(shares.copy(), FIRST_HOPS)
+            self.signals["two_hops"] = Graph(graphs.pruned_product(first_hops, together))
+            self.signals["given_share_bought_with"] = Graph(together.sign())
+            self.signals["similar_baskets"] = SimilarBaskets(*graphs.memberships(purchases, len(catalogue.ids)))
         for name, space in spaces.items():
             # An item's companion is the mean of what it is bought with. Its neighbours' serves for a rare item.
-            companions = shares @ space.vectors
-            for kind, table in (("companion", companions), ("neighbours_companion", space.neighbours @ companions)):
-                vectors = unit_rows(table)
-                self.signals[f"{name}/{kind}_of_given"] = Vectors(vectors, space.vectors)
-                self.signals[f"{name}/{kind}_of_candidate"] = Vectors(space.vectors, vectors)
-                self.signals[f"{name}/{kind}_of_both"] = Vectors(vectors, vectors)
-            self.signals[f"{name}/cosine"] = Vectors(space.vectors, space.vectors)
-            self.signals[f"{name}/coarse_cosine"] = Vectors(space.coarse, space.coarse)
-            spread = graphs.pruned_product(space.neighbours, together)
-            self.signals[f"{name}/neighbours_co_occurrence"] = Graph(
-                graphs.pruned_product(spread, space.neighbours.T.tocsr())
-            )
-            self.priors[f"{name}/neighbours_count"] = np.log1p(space.neighbours @ self.evidence.counts)
+            self._add_space(name, space, shares @ space.vectors)
+
+    def _add_space(self, name: str, space: Space, companions: np.ndarray) -> None:
+        neighbours = space.neighbours
+        kinds = {}
+        if self.catalogue.cold:  # A held-out item has no baskets of its own, so a training item must do without.
+            neighbours = graphs.scaled_rows(neighbours - diags_array(neighbours.diagonal()))
+        else:
+            kinds["companion"] = unit_rows(companions)
+        kinds["neighbours_companion"] = unit_rows(neighbours @ companions)
+        for kind, vectors in kinds.items():
+            self.signals[f"{name}/{kind}_of_given"] = Vectors(vectors, space.vectors)
+            self.signals[f"{name}/{kind}_of_candidate"] = Vectors(space.vectors, vectors)
+            self.signals[f"{name}/{kind}_of_both"] = Vectors(vectors, vectors)
+        self.signals[f"{name}/cosine"] = Vectors(space.vectors, space.vectors)
+        self.signals[f"{name}/coarse_cosine"] = Vectors(space.coarse, space.coarse)
+        spread = graphs.pruned_product(neighbours, self.evidence.co_occurrence)
+        self.signals[f"{name}/neighbours_co_occurrence"] = Graph(graphs.pruned_product(spread, neighbours.T.tocsr()))
+        self.priors[f"{name}/neighbours_count"] = np.log1p(neighbours @ self.evidence.counts)
 
     def columns(self, questions: Sequence[Question]) -> Columns:
         pairs = Pairs.of([question.candidates for question in questions])
@@ -124,10 +132,9 @@ class PairFeatures:
         for name, values in list(columns.items()):
             means = np.add.reduceat(values, pairs.starts[:-1]) / pairs.sizes
             columns[f"{name}/centred"] = values - np.repeat(means, pairs.sizes)
-        of_question = {
-            "given_items": [len(question.context) for question in questions],
-            "given_count": weights["all"] @ self.evidence.priors["count"],
-        }
+        of_question = {"given_items": [len(question.context) for question in questions]}
+        if not self.catalogue.cold:
+            of_question["given_count"] = weights["all"] @ self.evidence.priors["count"]
         if self.catalogue.repeats:
             of_question["given_orders"] = [question.order_count for question in questions]
         return columns | {name: np.repeat(values, pairs.sizes) for name, values in of_question.items()}
