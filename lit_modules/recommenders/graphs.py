@@ -14,6 +14,7 @@ MAX_BASKET = 200
 """Only the latest purchases of a longer basket count, since its pairs grow with the square of its length."""
 MAX_LAG = 5
 """Orders that lie further apart are no transition."""
+FACTORS = 64
 BLOCK_ROWS = 512
 
 
@@ -71,3 +72,12 @@ def memberships(purchases: Purchases, item_count: int) -> tuple[csr_array, csr_a
     purchases = purchases.latest(MAX_BASKET)
     baskets = _incidence(purchases.baskets, purchases.items, item_count).sign()
     return baskets, strongest(scaled_rows(baskets, 0.5).T.tocsr(), MAX_EDGES)
+
+
+def factors(purchases: Purchases, item_count: int) -> np.ndarray:
+    """Gives each item's leading singular vectors. They link items that lie too many hops apart for a pruned graph."""
+    from sklearn.utils.extmath import randomized_svd
+
+    baskets = _incidence(purchases.baskets, purchases.items, item_count)
+    _, values, vectors = randomized_svd(baskets, min(FACTORS, *baskets.shape), n_iter=4, random_state=0)
+    return vectors.T * values

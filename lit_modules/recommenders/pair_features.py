@@ -93,6 +93,12 @@ class PairFeatures:
             self.signals["two_hops"] = Graph(graphs.pruned_product(first_hops, together))
             self.signals["given_share_bought_with"] = Graph(together.sign())
             self.signals["similar_baskets"] = SimilarBaskets(*graphs.memberships(purchases, len(catalogue.ids)))
+        if catalogue.histories:  # Bundles often fall into many small components, which no few factors describe.
+            factors = unit_rows(graphs.factors(purchases, len(catalogue.ids)))
+            self.signals["factors"] = Vectors(factors, factors)
+            for name, space in spaces.items():
+                smoothed = unit_rows(space.neighbours @ factors)
+                self.signals[f"{name}/neighbours_factors"] = Vectors(smoothed, smoothed)
         for name, space in spaces.items():
             # An item's companion is the mean of what it is bought with. Its neighbours' serves for a rare item.
             self._add_space(name, space, shares @ space.vectors)
