@@ -8,6 +8,15 @@ defaults:
 # What a task of your own gets unless it says otherwise.
 kinds:
   label: {metrics: [micro_f1, macro_f1], floors: [majority, random]}
+  labels: {metrics: [micro_f1, macro_f1], floors: [majority]}
+  grade:
+    source: datamodules.sources.relevance:EsciGrades
+    metrics: [ndcg@10, spearman, mrr]
+    floors: [bm25, random]
+  attributes:
+    source: datamodules.sources.attributes:ProductAttributes
+    metrics: [f1, precision, recall, invented_values]
+    floors: [dictionary]
   tags: {metrics: [f1, precision, recall], floors: [frequent-tag]}
   text: {metrics: [rouge1, rougeL], floors: [copy-input, constant], max_new_tokens: 128}
 
@@ -74,6 +83,50 @@ tasks:
     floors: [copy-bullets, constant]
     max_new_tokens: 512
 
+  relevance:
+    about: How relevant is a product to a query? Grades are numbers, or labels with gains.
+    format: {kind: grade}
+    prompt:
+      instruction: You are an e-commerce expert. Grade how relevant a product is to a shopper's query.
+      list_labels: true
+      input: ["Query: {query}", "Product: {title}"]
+      keep: [query]
+      cue: "Grade:"
+
+  categories:
+    about: Where in the shop's taxonomy does a product belong?
+    source: datamodules.sources.categories:Categories
+    format: {kind: label}
+    prompt:
+      instruction: You are an e-commerce expert. Name the product's category.
+      list_labels: true
+      input: ["Title: {title}", "Brand: {brand}", "Description: {description}"]
+      cue: "Category:"
+    floors: [majority]
+
+  matching:
+    about: Are two records the same product?
+    source: datamodules.sources.matching:Matching
+    format: {kind: label, labels: [same, different], positive: same}
+    prompt:
+      instruction: >-
+        You are an e-commerce expert. Do the records A and B describe the same product? Answer same or different.
+      input: ["A *: {left_*}", "B *: {right_*}"] # A line is repeated for each pair of columns.
+    metrics: [f1, precision, recall]
+    floors: [random]
+    max_new_tokens: 4
+
+  attributes:
+    about: Which values of which attributes does a product's title give?
+    format: {kind: attributes}
+    prompt:
+      instruction: >-
+        You are an e-commerce expert. Give the product's attributes as a JSON object.
+        Copy each value from the title, and leave out an attribute that it does not give.
+      list_labels: true
+      input: ["Title: {title}", "Category: {category}"]
+      cue: "Attributes:"
+
   bundles: &bundles
     about: Which candidate completes a bundle? For any folder in the layout of POG and Spotify.
     source: datamodules.sources.bundles:Bundles
@@ -85,7 +138,7 @@ tasks:
         Choose the candidate that belongs in the same bundle. Answer with its letter.
       input: ["Bundle:", "{number}. {context}", "Candidates:", "{letter}. {candidates}"]
     metrics: [hit_rate]
-    floors: &item-floors [random, popularity, co-occurrence, tf-idf, blind, blind-title]
+    floors: &item-floors [random, popularity, co-occurrence, tf-idf, blind, blind-title, buy-again, linear]
     negatives: popularity
     max_new_tokens: 4
     methods:
@@ -163,12 +216,13 @@ methods:
     module: lit_modules.llm.module:LanguageModel
     learns: false
   few-shot:
-    about: The same, after four worked examples from the training set.
+    about: The same, after the four training examples that are most like the question.
     module: lit_modules.llm.module:LanguageModel
     learns: false
     shots: 4
+    shots_by: nearest
   bert:
-    about: Fine-tune an encoder to classify (esci, queryner).
+    about: Fine-tune an encoder to give labels or tags, by the paper's recipe.
     module: lit_modules.baselines.encoder:Classifier
   t5:
     about: Fine-tune an encoder-decoder to write (amasum, descriptions).
@@ -185,6 +239,7 @@ methods:
   sasrec:
     about: Self-attention over a shopper's purchases, scored against the whole catalogue.
     module: lit_modules.recommenders.sasrec:SasRec
+    <<: &sasrec {epochs: 12, batch_size: 128, learning_rate: 5.0e-3, weight_decay: 0.05, dtype: float32}
   floors:
     about: Only the task's floors, which need no model.
     module: lit_modules.baselines.floors:Floor
@@ -199,6 +254,7 @@ methods:
     about: Ours, for bundles and reranking. The same tokens and stages, with a yes or a no for each candidate.
     module: lit_modules.llm.per_candidate:PerCandidate
     fusion: {affinity: true}
+    start_from: boosted
   per-candidate-vst:
     <<: *per-candidate
     about: The same, with a visual summary after each title.
@@ -297,6 +353,7 @@ profiles:
       bundles: &smoke-bundles
         text_tokens: null
         features: &tiny-features {image_encoder: "random:dinov2", text_encoder: "random:bert", graph: {epochs: 3}}
+        options: &tiny-options {BoostedFloor: {features: *tiny-features, shortlist: 8}}
       pog: *smoke-bundles
       pog_dense: *smoke-bundles
       spotify: *smoke-bundles
@@ -307,6 +364,7 @@ profiles:
         text_tokens: null
         max_length: 2048
         features: *tiny-features
+        options: *tiny-options
         summaries: {max_new_tokens: 8}
       amazon_sports: *smoke-rerank
       amazon_clothing: *smoke-rerank
@@ -314,7 +372,7 @@ profiles:
       amazon_toys: *smoke-rerank
     methods:
       bert: {model: "random:bert"}
-      encoder: {model: "random:bert"}
+      encoder: {model: "random:bert", learning_rate: 1.0e-3}
       t5: {model: "random:t5"}
       per-candidate-vst: {summaries: {model: "random:llava"}}
       clhe: &smoke-bundler {epochs: 2, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: []}}
@@ -339,6 +397,10 @@ profiles:
           lora: {epochs: 3, learning_rate: 2.0e-3, lora: {alpha: 32}} # Chosen on the validation set.
       amasum: {train_size: 400, limit: 200, text_tokens: 224, max_new_tokens: 64}
       descriptions: {train_size: 400, limit: 200, text_tokens: 192, max_new_tokens: 128, prefer_support: 0.4}
+      relevance: {limit: 2000, text_tokens: 64}
+      categories: {limit: 2000, text_tokens: 64}
+      matching: {limit: 2500, validation_size: 500, text_tokens: 160, field_tokens: 40}
+      attributes: {limit: 500, text_tokens: 96}
       bundles: &quick-bundles {method: per-candidate, train_size: 1024, limit: 1000, field_tokens: 28}
       pog: *quick-bundles
       pog_dense: *quick-bundles
@@ -369,7 +431,9 @@ profiles:
       linear: &every-row {train_size: all, validation_size: 2000}
       boosted: *every-row
       sasrec: *every-row
-      encoder: &encoder {<<: *every-row, model: null}
+      encoder: &encoder # A null is chosen by the task. The others undo what a profile sets for language models.
+        {<<: *every-row, model: null, epochs: null, learning_rate: null, patience: null, max_length: 128,
+         schedule: linear, optimizer: adamw, dtype: auto, needs_gpu: false}
       bert: &bert
         model: google-bert/bert-base-uncased
         learning_rate: 3.0e-5
@@ -384,6 +448,7 @@ profiles:
     about: Llama-2-7B in 8 bits on the official data, with the paper's settings. Needs a GPU.
     model: meta-llama/Llama-2-7b-hf
     data: official
+    shots_by: seeded
     needs_gpu: true
     load_in_8bit: true
     dtype: bfloat16
@@ -435,7 +500,7 @@ profiles:
       hypergraph: *bundler-training
       linear: *every-row
       boosted: *every-row
-      sasrec: *every-row
+      sasrec: {<<: [*every-row, *sasrec], optimizer: adamw}
       encoder: *encoder
       bert: *bert
       t5: # The defaults of the transformers Trainer, as in the paper.
@@ -481,7 +546,7 @@ profiles:
       per-candidate-vst: {summaries: {model: *full-vision}}
       linear: *every-row
       boosted: *every-row
-      sasrec: *every-row
+      sasrec: {<<: [*every-row, *sasrec], patience: null}
       encoder: *encoder
       bert: {<<: *bert, epochs: 5}
       t5: {model: google/flan-t5-base, learning_rate: 3.0e-4, schedule: linear, max_length: 512}
@@ -540,6 +605,7 @@ studies:
   bundle-modalities:
     about: Table 3. Each modality alone, and beside the text.
     <<: *bundle-study
+    settings: &model-alone {start_from: null} # Else the features of `boosted` would reach every variant.
     grids:
       - {label: Text, stages: [[text]]}
       - {label: Media, fusion.modalities: [[media]], stages: [[joint]]}
@@ -553,6 +619,7 @@ studies:
   bundle-tokens:
     about: Table 4. A token per modality against one fused token, and the three separators.
     <<: *bundle-study
+    settings: *model-alone
     grids:
       - {label: Prompt, fusion.tokens: prompt}
       - {label: Fusion with a textual separator, fusion.separator: text}
@@ -562,6 +629,7 @@ studies:
   bundle-stages:
     about: Figures 3 and 6. The stages apart, together and in turn, with their loss curves.
     <<: *bundle-study
+    settings: *model-alone
     grids:
       - {label: S1, stages: [[text]]}
       - {label: S2, stages: [[fusion]]}
@@ -585,6 +653,7 @@ studies:
   bundle-cost:
     about: Figure 5. Tokens and time per question for text alone, a token per modality and one fused token.
     <<: *bundle-study
+    settings: *model-alone
     grids:
       - {label: Text, stages: [[text]]}
       - {label: Prompt, fusion.tokens: prompt}

@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from datamodules import splits
+from datamodules import neighbours, splits
 from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.settings import TaskSettings
@@ -93,9 +92,8 @@ class ShopDataModule(LightningDataModule):
             for other in every.values():
                 if other is not task:
                     task.keep_out(other)
-        self._scratch = TemporaryDirectory(prefix="aislebench-", ignore_cleanup_errors=True)
+        scratch = TemporaryDirectory(prefix="aislebench-", ignore_cleanup_errors=True)
         share = min(self._wanted(task) for task in tasks.values())
-        scratch = Path(self._scratch.name)
         for task in tasks.values():
             pool = task.pools[self.learn_from]
             if self.learn_from == WHOLE:
@@ -104,7 +102,11 @@ class ShopDataModule(LightningDataModule):
                 validation_size = 0 if self.learn_from == "validation" else task.settings.validation_size
                 task.load(splits.sample(pool, share, self.seed, task.settings.prefer_support), validation_size, scratch)
             else:
-                task.load(splits.varied(pool, task.settings.shots, self.seed), 0, scratch)
+                if task.settings.shows_nearest:
+                    shots = splits.sample(pool, neighbours.POOL_ROWS, self.seed)
+                else:
+                    shots = splits.varied(pool, task.settings.shots, self.seed)
+                task.load(shots, task.settings.validation_size if task.settings.format.positive else 0, scratch)
         self.tasks = tasks
 
     def _wanted(self, task: Task) -> int:

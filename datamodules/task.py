@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,7 @@ from datamodules.files.derived import derived_file
 from datamodules.formats import make_format
 from datamodules.hashing import digest
 from datamodules.item_prompts import ItemFields, item_view
+from datamodules.neighbours import Neighbours
 from datamodules.prompts import Part, Parts, Prompt, question
 from datamodules.settings import Size, TaskSettings
 from datamodules.sources.base import Source
@@ -91,9 +93,9 @@ class Task:
             self.source.account.leave_out("whose product another task tests", _lines(self.pools[split]) - _lines(kept))
             self.pools[split] = kept
 
-    def load(self, train: pd.DataFrame, validation_size: int, scratch: Path) -> None:
+    def load(self, train: pd.DataFrame, validation_size: int, scratch: TemporaryDirectory) -> None:
         """Reads the rows `train`, a validation sample and the test sample. Their files go to the folder `scratch`."""
-        self._scratch = scratch
+        self._scratch = scratch  # The folder lasts as long as anything holds it.
         sample = splits.whole_groups if self.settings.ranks_queries else splits.sample
         validation = sample(self.pools["validation"], validation_size, self.split_seed)
         test = sample(self.pools[self.settings.test_on], self.settings.limit, self.split_seed)
@@ -101,6 +103,11 @@ class Task:
         self.train = examples.pick(train["id"])
         self.validation = examples.pick(validation.sort_values(["group", "id"])["id"])
         self.test = examples.pick(test.sort_values(["group", "id"])["id"])
+        if self.settings.format.kind == "grade":
+            sizes = test["group"].value_counts()
+            self.source.counts["test queries with one product, which no metric counts"] = int((sizes == 1).sum())
+            if sizes.max() == 1:
+                raise UserError(f"No test query of {self.source.path} has two products to order. Add judgements.")
 
     def read(self, rows: pd.DataFrame) -> Examples:
         """Gives these rows of the index as examples, in any order."""
@@ -119,7 +126,7 @@ class Task:
         if files := self.source.slow_files():
             key = [self.name, self.settings.model_dump(include={"source", "locale", "format", "data_version"}), ids]
             return Examples.open(derived_file(files, key, write))
-        path = self._scratch / f"{digest([self.name, ids])}.arrow"
+        path = Path(self._scratch.name) / f"{digest([self.name, ids])}.arrow"
         return Examples.open(path if path.exists() else write(path))
 
     def training_sample(self, size: Size) -> Examples:
@@ -169,9 +176,16 @@ class Task:
         return self.train.take(range(self.settings.shots)) if self.settings.shots else []
 
     @cached_property
+    def _neighbours(self) -> Neighbours:
+        return Neighbours(self.train, self.settings.prompt.fields)
+
+    def _worded(self, shots: list[Example]) -> tuple[tuple[Parts, ...], tuple[Parts, ...]]:
+        answers = tuple((Part(self.answer(shot), may_cut=not self.format.constrains),) for shot in shots)
+        return tuple(map(self.question, shots)), answers
+
+    @cached_property
     def _worded_shots(self) -> tuple[tuple[Parts, ...], tuple[Parts, ...]]:
-        answers = tuple((Part(self.answer(shot), may_cut=not self.format.constrains),) for shot in self.shots)
-        return tuple(map(self.question, self.shots)), answers
+        return self._worded(self.shots)
 
     def set_item_texts(self, field: str, texts: dict[int, str]) -> None:
         """Worked examples show these too, so they are worded again."""
@@ -187,10 +201,13 @@ class Task:
 
     def prompt(self, example: Example, extra_fields: ItemFields | None = None) -> Prompt:
         wording = self.settings.prompt
-        questions, answers = self._worded_shots
-        return Prompt(
-            wording.instruction.strip(), (*questions, self.question(example, extra_fields)), answers, wording.cue
-        )
+        if self.settings.shows_nearest:
+            questions, answers = self._worded(self._neighbours.nearest(example, self.settings.shots))
+        else:
+            questions, answers = self._worded_shots
+        guide = self.format.guide(example.fields) if wording.list_labels else ""
+        instruction = f"{wording.instruction.strip()} {guide}".strip()
+        return Prompt(instruction, (*questions, self.question(example, extra_fields)), answers, wording.cue)
 
     def answer(self, example: Example) -> str:
         return self.format.render(example.fields, example.target)
@@ -204,6 +221,8 @@ class Task:
         pool = self.pools["train"]
         if "label" in pool:
             return digest(pool["label"].value_counts().to_dict())
+        if "labels" in pool:
+            return digest(sorted(pool["labels"]))
         if "constant" in self.settings.floors:
             return self.training_sample(CONSTANT_ROWS).fingerprint()
         return digest([pool[name].tolist() for name in ("tokens", "tags")] if "tags" in pool else None)

@@ -40,7 +40,8 @@ class Learner(Trainable):
     def __init__(self, name: str, settings: TrainingSettings, tasks: Mapping[str, Task]) -> None:
         super().__init__(name, settings, tasks)
         self.automatic_optimization = False  # A step is several packs, each with its own backward pass.
-        self.validation_loss = MeanMetric()
+        self._validation_loss: dict[str, MeanMetric] = {}
+        """It is made for each loop, since one that was reset in inference mode cannot be used outside it."""
         self.steps: float = 0
         """The length of the schedule."""
         self._sharded = False
@@ -71,15 +72,20 @@ class Learner(Trainable):
     def trainable(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Gives the trainable weights as an optimiser takes them. A group may have a rate of its own."""
+        return [{"params": list(self.trainable().values())}]
+
     def _optimizer(self) -> torch.optim.Optimizer:
         settings = self.settings
-        if not (weights := list(self.trainable().values())):
+        if not self.trainable():
             raise UserError(f"'{self.name}' has no weights to train here. Load a method that trains, with no adapter.")
+        groups = self.parameter_groups()
         if settings.optimizer == "paged_adamw_8bit":
             kind = bitsandbytes().optim.PagedAdamW8bit
-            return kind(weights, settings.learning_rate, weight_decay=settings.weight_decay)
+            return kind(groups, settings.learning_rate, weight_decay=settings.weight_decay)
         kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-        return kind(weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+        return kind(groups, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
 
     def configure_optimizers(self) -> Any:
         data = getattr(self.trainer, "datamodule", None)
@@ -100,8 +106,9 @@ class Learner(Trainable):
         for group, rate in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):
             group["lr"] = rate * rate_factor(self.settings, self.steps_done, self.steps)
 
-    def on_train_epoch_start(self) -> None:
-        self.train()  # from_pretrained leaves dropout off, and Lightning keeps the mode that it finds.
+    def on_train_batch_start(self, step: Step, index: int) -> None:
+        # from_pretrained leaves dropout off. Lightning keeps the mode that it finds, and cannot reach a frozen base.
+        self.train()
 
     def training_step(self, step: Step, index: int) -> Tensor:
         optimizer: Any = self.optimizers()
@@ -143,13 +150,13 @@ class Learner(Trainable):
         return flat[0]
 
     def validation_step(self, step: Step, index: int) -> None:
+        mean_loss = self._validation_loss.setdefault("mean", MeanMetric().to(self.device))
         if self.is_own_step(index):
-            self.validation_loss.update(torch.stack(list(self.losses(step.examples))).sum(), len(step.examples))
+            mean_loss.update(torch.stack(list(self.losses(step.examples))).sum(), len(step.examples))
         super().validation_step(step, index)
 
     def epoch_scores(self, prefix: str) -> dict[str, float]:
-        if prefix != "validation":
+        if not self._validation_loss:
             return super().epoch_scores(prefix)
-        loss = float(self.validation_loss.compute())
-        self.validation_loss.reset()
+        loss = float(self._validation_loss.pop("mean").compute())
         return {"validation/loss": loss, **super().epoch_scores(prefix)}

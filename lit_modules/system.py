@@ -71,6 +71,8 @@ class System(LightningModule):
     """Whether the setting `model` names weights to load."""
     learns: ClassVar[bool] = False
     learns_from: ClassVar[str] = "train"
+    ranks_catalogue: ClassVar[bool] = False
+    """Whether it answers a question about items that lists no candidates, as those of `candidates=all` do."""
 
     def __init__(self, name: str, settings: SystemSettings, tasks: Mapping[str, Task]) -> None:
         super().__init__()
@@ -78,6 +80,8 @@ class System(LightningModule):
         self.settings = settings
         self.tasks = tasks
         self.on_progress: Callable[[int], None] = lambda examples: None
+        self.thresholds: dict[str, float | None] = {}
+        """By task, the log-odds above which the positive label is given."""
         self._new_metric: Callable[[Task], Metric] | None = None
         self._metrics: dict[str, Metric] = {}
         for task in tasks.values():
@@ -90,6 +94,18 @@ class System(LightningModule):
                 f"'{name}' gives answers of the kind {' or '.join(cls.formats)}, and {task} needs "
                 f"{settings.format.kind}. Choose another method: `lightning tasks` lists them."
             )
+        if settings.has_items and settings.candidates == "all" and not cls.ranks_catalogue:
+            raise UserError(f"'{name}' cannot rank a whole catalogue. Set candidates to a number.")
+
+    @classmethod
+    def more_floors(cls, settings: SystemSettings, task: TaskSettings) -> list[str]:
+        """Names the floors that stand beside it besides the task's own."""
+        return []
+
+    @classmethod
+    def open_settings(cls, settings: Any, tasks: Mapping[str, Task]) -> dict[str, Any]:
+        """Gives a value for each setting that it chooses by the data, where the user has left that open."""
+        return {}
 
     @staticmethod
     def preview(task: Task, example: Example) -> str:
@@ -151,7 +167,12 @@ class System(LightningModule):
         answers = self.answer(task, step.examples)
         free = answers[: len(step.examples)]
         constrained = [_kept_if_valid(task, *pair) for pair in zip(free, answers[len(free) :], strict=False)]
-        return [answer.sample(self.name) for answer in [*free, *constrained]]
+        return [self._sample(task, answer) for answer in [*free, *constrained]]
+
+    def _sample(self, task: Task, answer: Answer) -> Sample:
+        if answer.valid and answer.scores:
+            answer.prediction = task.format.decided(answer.prediction, answer.scores, self.thresholds.get(task.name))
+        return answer.sample(self.name)
 
     def score_with(self, new_metric: Callable[[Task], Metric]) -> None:
         """`validate` and `test` then log each task's metrics, which `new_metric` makes."""
@@ -169,7 +190,7 @@ class System(LightningModule):
             self._metrics[task.name] = self._new_metric(task)
         if self.is_own_step(index):
             answers = self.answer(task, step.examples)[: len(step.examples)]
-            self._metrics[task.name].update([answer.sample(self.name) for answer in answers])
+            self._metrics[task.name].update([self._sample(task, answer) for answer in answers])
 
     def test_step(self, step: Step, index: int) -> None:
         System.validation_step(self, step, index)
@@ -196,6 +217,7 @@ def _kept_if_valid(task: Task, free: Answer, constrained: Answer) -> Answer:
     if not free.valid:
         return constrained
     prediction = task.format.completed(free.prediction, constrained.prediction)
+    prediction = task.format.restricted(free.example.fields, prediction)
     if prediction == constrained.prediction:
         return constrained
     return replace(constrained, prediction=prediction, output=free.output)

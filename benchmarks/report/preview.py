@@ -1,6 +1,7 @@
 """What `lightning data` says of a task."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from benchmarks.report.terminal import account_lines, grid, rows_line
@@ -9,6 +10,9 @@ from datamodules.classes import named_class
 from datamodules.files.tensors import read_vectors
 from datamodules.splits import SPLITS
 from datamodules.task import Task
+from datamodules.whole_catalogue import is_unlisted, with_target
+
+MAX_LISTED_LABELS = 20
 
 
 def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
@@ -17,8 +21,9 @@ def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
     for split in SPLITS:
         pool = task.pools[split]
         counts = (len(pool), pool["group"].nunique(), summary[split]["used"])
-        labels = pool["label"].value_counts().items() if "label" in pool else ()
-        rows.append([split, *map(_written, counts), ", ".join(f"{label} {count:,}" for label, count in labels)])
+        labels = pool["label"].value_counts() if "label" in pool else {}
+        listed = ", ".join(f"{label} {count:,}" for label, count in islice(labels.items(), MAX_LISTED_LABELS))
+        rows.append([split, *map(_written, counts), listed if len(labels) <= MAX_LISTED_LABELS else f"{len(labels):,}"])
     yield f"{task.name} on {task.settings.data}"
     yield grid(["split", "rows", "groups", "used", "labels"], rows)
     yield from account_lines(summary)
@@ -28,6 +33,9 @@ def data_report(task: Task, settings: RunSettings) -> Iterator[Any]:
     for path in task.catalogue.tensors.values() if task.has_items else ():
         yield f"{path.name}: {read_vectors(path, len(task.catalogue.ids)).shape[1]} wide"
     example = (task.train if settings.trains and len(task.train) else task.test).take([0])[0]
+    if is_unlisted(example):
+        example = with_target(task.catalogue, example)
+        yield "\nA language model gets a shortlist of the catalogue. The target alone stands for it here."
     yield "\nA prompt and its answer, before any cut:\n"
     yield f"{named_class(settings.module).preview(task, example)}\n"
 

@@ -16,6 +16,7 @@ from benchmarks.runs.folder import RESULTS, Results, RunFolder, default_folder
 from benchmarks.runs.launch import launch
 from benchmarks.runs.outcome import Fitted, write_outcome
 from benchmarks.runs.predict import Predictions
+from benchmarks.runs.thresholds import choose_thresholds
 from benchmarks.runs.watchers import Watchers
 from benchmarks.scoring.measure import Measure
 from benchmarks.settings import RunSettings
@@ -44,6 +45,7 @@ class Run:
         if check and not (path / RESULTS).exists():
             check_gpu(settings)
         self.data = load_data(settings, kind.learns_from)
+        self.settings = settings = settings.model_copy(update=kind.open_settings(settings, self.data.tasks))
         self.floors = new_floors(settings, self.data)
         fingerprints = {name: task.fingerprint() for name, task in self.data.tasks.items()}
         self.given_card = read_card(Path(settings.adapter)) if settings.adapter else None
@@ -179,6 +181,8 @@ class Run:
         sizes = self._settle_sizes()  # A search or sharding ends with a new system.
         if self.system:
             self.system.optimize_for_inference()
+        for system in self.systems:
+            choose_thresholds(system, self.data)
         every = [
             Predictions(system, self.data, task, self.folder.progress)
             for task in self.settings.task

@@ -22,6 +22,7 @@ class Floor(System):
 
     Settings: ClassVar[type[SystemSettings]] = FloorSettings
     needs_model = False
+    ranks_catalogue = True
 
     @property
     def task(self) -> Task:
@@ -67,6 +68,17 @@ class Majority(TrainedFloor):
 
     def guess(self, example: Example) -> str:
         return self.label
+
+
+class MajoritySet(TrainedFloor):
+    formats = ("labels",)
+
+    def prepare(self, pretrained: None) -> None:
+        counts = Counter(map(tuple, self.task.pools["train"]["labels"]))
+        self.labels = list(max(sorted(counts), key=counts.__getitem__))
+
+    def guess(self, example: Example) -> list[str]:
+        return self.labels
 
 
 class RandomLabel(Floor):

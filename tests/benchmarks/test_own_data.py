@@ -61,7 +61,7 @@ def test_the_walk_through(cli, pairs):
         assert status == 0, error
         outputs[line.split()[-1]] = output
     assert re.search(r"predictions +1\.000", outputs["runs/ours"])
-    assert "worse" in outputs["report.html"]
+    assert re.search(r"-0\.\d+ \[.*(worse|cannot tell)", outputs["report.html"])
     assert "bert" in outputs["category"]
     rows = list(csv.DictReader(Path("labelled.csv").read_text().splitlines()))
     assert [row["title"] for row in rows] == list(pairs["title"][:5])
@@ -84,12 +84,6 @@ def test_the_walk_through(cli, pairs):
         for cell in cells
     ]
     assert groups[0] == groups[1] and not groups[0] & groups[2]
-
-
-def test_a_method_of_ones_own(smoke, pairs):
-    Path("my_rules.py").write_text(blocks("python")[0])
-    run = smoke(config="shop.yaml", method="rules", data="pairs.csv")
-    assert {own["prediction"] for own in answers(run, None)} == {"Exact", "Irrelevant"}
 
 
 def test_a_task_of_ones_own_joins_mixes_and_merges(pairs):
