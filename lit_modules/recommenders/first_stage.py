@@ -50,7 +50,7 @@ class FirstStage:
             "questions": digest([task.pools[split]["id"].tolist() for split in ("train", "validation")]),
             "features": self.settings.features.model_dump(),
             "vectors": vector_inputs(task, self.settings, modalities(task, self.settings)),
-            "shortlist": self.settings.shortlist if task.settings.candidates == "all" else None,
+            "shortlist": self.settings.top if task.settings.candidates == "all" else None,
         }
 
     @cached_property
@@ -82,7 +82,7 @@ class FirstStage:
         self.recommender = BoostedRecommender.restored(self.task, self.settings, folder)
 
     def scored(self, examples: Sequence[Example]) -> Iterator[Scored]:
-        return self.recommender.listed(examples, self.settings.shortlist)
+        return self.recommender.listed(examples, self.settings.top)
 
     def for_prompts(self, examples: Sequence[Example]) -> Iterator[Example]:
         """Gives shortlists that one prompt can show: no title comes twice, and a choice has a letter for each."""
@@ -111,4 +111,4 @@ class FirstStage:
             features = self.recommender.features_of(known)
             for fold, recommender in enumerate(recommenders):
                 held_out = [examples[place] for place in places if questions[place].basket % TREE_FOLDS == fold]
-                yield from recommender.listed(held_out, self.settings.shortlist, features)
+                yield from recommender.listed(held_out, self.settings.top, features)

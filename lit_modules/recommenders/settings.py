@@ -37,7 +37,7 @@ class BoostedRankerSettings(ItemVectorSettings):
 class BoostedFloorSettings(FloorSettings, ItemVectorSettings):
     """The stage before a language model has these too, so that the floor is that very model."""
 
-    shortlist: Annotated[int, Field(ge=2, le=SHORTLIST)] = 50
+    top: Annotated[int, Field(ge=2, le=SHORTLIST)] = 50
     """Against the whole catalogue, a language model reranks so many items."""
 
 

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 import benchmarks
 from benchmarks.runs.reopen import reopened
+from benchmarks.settings import RunSettings
 from datamodules.errors import UserError
 from datamodules.purchases import Purchases
 from lit_modules.recommenders import graphs, pair_features
@@ -25,8 +26,9 @@ from lit_modules.recommenders.linear import LinearRecommender
 from lit_modules.recommenders.questions import folds, questions_of
 from lit_modules.recommenders.sasrec import next_purchases
 from lit_modules.recommenders.sasrec_network import CatalogueCrossEntropy, SasRecNetwork
-from lit_modules.recommenders.settings import NetworkSettings
+from lit_modules.recommenders.settings import BoostedFloorSettings, NetworkSettings
 from lit_modules.recommenders.softmax import CandidateSoftmax
+from lit_modules.settings import SystemSettings
 
 ITEMS = 80
 EVERYTHING = {"train_size": "all", "validation_size": 200, "limit": "all"}
@@ -259,6 +261,12 @@ def test_per_candidate_starts_from_boosted_and_is_tested_against_it(smoke):
         assert list(total["scores"].values()) == pytest.approx(summed.log_softmax(0).tolist(), abs=1e-4)
     with pytest.raises(UserError, match="start_from=null"):
         benchmarks.export(results, "exported")
+
+
+def test_the_boosted_floor_takes_no_setting_of_the_run_by_accident():
+    assert BoostedFloorSettings.model_fields.keys() & RunSettings.model_fields.keys() <= set(
+        SystemSettings.model_fields
+    )
 
 
 def test_the_start_of_a_training_question_has_not_seen_its_answer(planned):
