@@ -353,7 +353,7 @@ profiles:
       bundles: &smoke-bundles
         text_tokens: null
         features: &tiny-features {image_encoder: "random:dinov2", text_encoder: "random:bert", graph: {epochs: 3}}
-        options: &tiny-options {BoostedFloor: {features: *tiny-features, shortlist: 8}}
+        options: &tiny-options {BoostedFloor: {features: *tiny-features, top: 8}}
       pog: *smoke-bundles
       pog_dense: *smoke-bundles
       spotify: *smoke-bundles
