@@ -81,6 +81,7 @@ def test_per_candidate_scores_are_those_of_plain_peft_on_the_same_embeddings(smo
         "limit": 1,
         "fusion": {"affinity": False},
         "learning_rate": 0.01,
+        "set": "start_from=null",
     }
     run = smoke("bundles", **settings)
     checkpoint, (sample,) = Path(run["results"][0]["checkpoint"]), samples(run)
@@ -111,7 +112,7 @@ def test_per_candidate_scores_are_those_of_plain_peft_on_the_same_embeddings(smo
 
 
 def test_per_candidate_ignores_order_and_packing_and_grows_linearly(planned):
-    run = planned("bundles", method="per-candidate", candidates=200, limit=1)
+    run = planned("bundles", method="per-candidate", candidates=200, limit=1, set="start_from=null")
     system, task = run.system, run.data.tasks["bundles"]
     system.set_stage(1)
     system.start_learning()
