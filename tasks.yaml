@@ -7,17 +7,17 @@ defaults:
 
 # What a task of your own gets unless it says otherwise.
 kinds:
-  label: {metrics: [micro_f1, macro_f1], floors: [majority, random]}
+  label: {metrics: [micro_f1, macro_f1], floors: [majority, random, linear]}
   labels: {metrics: [micro_f1, macro_f1], floors: [majority]}
   grade:
     source: datamodules.sources.relevance:EsciGrades
     metrics: [ndcg@10, spearman, mrr]
-    floors: [bm25, random]
+    floors: [bm25, random, linear]
   attributes:
     source: datamodules.sources.attributes:ProductAttributes
     metrics: [f1, precision, recall, invented_values]
-    floors: [dictionary]
-  tags: {metrics: [f1, precision, recall], floors: [frequent-tag]}
+    floors: [dictionary, linear]
+  tags: {metrics: [f1, precision, recall], floors: [frequent-tag, linear]}
   text: {metrics: [rouge1, rougeL], floors: [copy-input, constant], max_new_tokens: 128}
 
 # What `choose` races on each kind of answer, cheapest first. The floors go before them.
@@ -46,7 +46,7 @@ tasks:
       keep: [query]
       cue: "Label:"
     metrics: [micro_f1, macro_f1]
-    floors: [majority, random]
+    floors: [majority, random, linear]
     max_new_tokens: 6
 
   queryner:
@@ -66,7 +66,7 @@ tasks:
       keep: [query]
       cue: "Tags:"
     metrics: [f1, precision, recall]
-    floors: [frequent-tag]
+    floors: [frequent-tag, linear]
 
   amasum:
     about: Write a product's verdict from its four most helpful reviews.
@@ -113,7 +113,7 @@ tasks:
       list_labels: true
       input: ["Title: {title}", "Brand: {brand}", "Description: {description}"]
       cue: "Category:"
-    floors: [majority]
+    floors: [majority, linear]
 
   matching:
     about: Are two records the same product?
@@ -124,7 +124,7 @@ tasks:
         You are an e-commerce expert. Do the records A and B describe the same product? Answer same or different.
       input: ["A *: {left_*}", "B *: {right_*}"] # A line is repeated for each pair of columns.
     metrics: [f1, precision, recall]
-    floors: [random]
+    floors: [random, linear]
     max_new_tokens: 4
 
   attributes:

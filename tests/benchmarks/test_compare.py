@@ -131,14 +131,14 @@ def test_wandb_gets_a_run_per_system_now_or_later(smoke):
     benchmarks.publish(["later"], wandb="shop")
 
     for runs in map(wandb_runs, ("now", "later")):
-        assert sorted(runs) == ["comparison", "lora", "majority (floor)", "random (floor)"]
+        assert sorted(runs) == ["comparison", "linear (floor)", "lora", "majority (floor)", "random (floor)"]
         assert {run["project"] for run in runs.values()} == {"shop"}
         lora = runs["lora"]
         assert lora["config"]["lora"]["rank"] == 16
         assert [lora["history_keys"][name]["count"] for name in ("train/loss", "validation/esci/micro_f1")] == [2, 1]
         assert lora["summary"]["esci/constrained/micro_f1"] == result["metrics"]["micro_f1"]["value"]
         assert runs["majority (floor)"]["summary"].keys() < lora["summary"].keys()
-        assert runs["comparison"]["summary"]["comparison"]["nrows"] == 5
+        assert runs["comparison"]["summary"]["comparison"]["nrows"] == 6
         assert runs["comparison"]["summary"]["esci/leaderboard"]["_type"] == "plotly-file"
 
 

@@ -50,6 +50,7 @@ def test_the_program_is_quiet_and_leaves_the_documented_folder():
         ("lora", "constrained", False, 16, "demo"),
         ("majority", None, True, 16, "demo"),
         ("random", None, True, 16, "demo"),
+        ("linear", None, True, 16, "demo"),
     ]
     result = content["results"][0]
     assert list(result["metrics"]) == ["micro_f1", "macro_f1", "valid_ratio"]
@@ -81,7 +82,7 @@ def test_the_program_is_quiet_and_leaves_the_documented_folder():
         "target",
         "valid",
     }
-    assert len(lines) == 64
+    assert len(lines) == 80
     assert all(keys <= line.keys() for line in lines)
 
 
