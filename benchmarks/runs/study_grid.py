@@ -78,16 +78,30 @@ def _tasks_of(study: Study, request: Request, wanted: list[str]) -> list[str]:
     return study.each_task[1:] if official and study.each_task[1:] else study.each_task[:1]
 
 
+def joins_studies(task: str) -> bool:
+    """Tells whether the task is one that the built-in studies leave out: the user's own, or none of the papers'."""
+    studies = built_in()["studies"].values()
+    named = [grid.get("task", []) for study in studies for grid in study["grids"]]
+    named += [study.get("each_task", []) for study in studies]
+    return not any(task in names(tasks) for tasks in named)
+
+
 def _with_own_tasks(points: list[Layer], request: Request, wanted: list[str]) -> list[Layer]:
-    """A user's task that no cell names joins each mix and pair, and follows the first task of its kind."""
+    """A task that no cell names joins each mix and pair, and follows the first task of its kind.
+
+    Where there is none of its kind, it follows the first label task with its language models.
+    """
     kinds = _answer_kinds(request)
-    for task in (name for name in wanted if name not in built_in()["tasks"]):
+    for task in filter(joins_studies, wanted):
         cells = [(point, names(point.get("task"))) for point in points]
         if any(task in tasks for _, tasks in cells):
             continue
-        model = next((tasks for _, tasks in cells if len(tasks) == 1 and kinds.get(tasks[0]) == kinds[task]), None)
+        first_of = {kinds.get(tasks[0]): tasks for _, tasks in reversed(cells) if len(tasks) == 1}
+        followed = [point for point, tasks in cells if tasks == first_of.get(kinds[task])] or [
+            point for point, tasks in cells if tasks == first_of.get("label") and takes_causal_model(request, point)
+        ]
         points = [point | {"task": [*tasks, task]} if len(tasks) > 2 else point for point, tasks in cells]
-        points += [point | {"task": task} for point, tasks in cells if tasks == model]
+        points += [point | {"task": task} for point in followed]
         points += [point | {"task": [other, task]} for point, tasks in cells if len(tasks) == 2 for other in tasks]
     return points
 

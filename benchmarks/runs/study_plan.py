@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.config import Request, names, resolve
-from benchmarks.layers import Layer, built_in, merged, nested
+from benchmarks.layers import Layer, merged, nested
 from benchmarks.runs.folder import RESULTS
-from benchmarks.runs.study_grid import Study, declared_study, points_of, takes_causal_model
+from benchmarks.runs.study_grid import Study, declared_study, joins_studies, points_of, takes_causal_model
 from benchmarks.settings import RunSettings
 from datamodules.errors import UserError, unknown
 from datamodules.hashing import digest
@@ -80,7 +80,7 @@ def _for_tasks(layer: Layer, wanted: list[str]) -> Layer | None:
     if len(tasks) < min(2, len(names(layer["task"]))):
         return None
     apart = names(layer.get("keep_out"))
-    keep_out = [task for task in wanted if apart and (task in apart or task not in built_in()["tasks"])]
+    keep_out = [task for task in wanted if apart and (task in apart or joins_studies(task))]
     return layer | {"task": tasks, "keep_out": keep_out}
 
 

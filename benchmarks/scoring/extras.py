@@ -38,7 +38,10 @@ class ExtraMetric:
         wanted = (features[0] if isinstance(features, list) else features)["predictions"]
         if getattr(wanted, "dtype", "").startswith(("int", "float")):
             number = {label: place for place, label in enumerate(self.labels)}
-            predictions, targets = ([number.get(label, -1) for label in side] for side in (predictions, targets))
+            predictions, targets = (
+                [value if isinstance(value, Real) else number.get(value, -1) for value in side]
+                for side in (predictions, targets)
+            )
         try:
             scores = self.metric.compute(
                 predictions=[p if p is not None else "" for p in predictions], references=targets

@@ -92,7 +92,7 @@ class EsciGrades(Esci):
     as_table = "datamodules.sources.relevance:GradedPairs"
 
     def read(self, rows: pd.DataFrame) -> Iterator[Row]:
-        grades = dict(zip(self.settings.format.labels, self.settings.format.grades, strict=True))
+        grades = dict(zip(self.settings.format.labels, self.settings.format.grades, strict=True)) | self.settings.gains
         return ((id_, fields, float(grades[label])) for id_, fields, label in super().read(rows))
 
     @classmethod

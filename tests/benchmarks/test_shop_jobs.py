@@ -15,6 +15,8 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 import benchmarks
 from benchmarks import UserError
+from benchmarks.config import Request
+from benchmarks.runs.study_plan import plan
 from benchmarks.runs.thresholds import best_threshold
 from benchmarks.scoring.metrics.grades import ReciprocalRank
 from datamodules.demo import demo_shop
@@ -349,3 +351,14 @@ def test_an_export_keeps_the_threshold(smoke):
     assert any(max(sample["scores"], key=sample["scores"].get) != sample["prediction"] for sample in samples)
     model = Linear.exported(benchmarks.export(run, "model"))
     assert model.predict([sample["inputs"] for sample in samples]) == [sample["prediction"] for sample in samples]
+
+
+def test_they_join_the_built_in_studies():
+    def cells(study):
+        request = Request.of(task=",".join(TASKS), profile="smoke")
+        return [(cell.merge or cell.settings.method, *cell.settings.task) for cell in plan(study, request, 1)]
+
+    assert {("bert", "matching"), ("few-shot", "relevance"), ("lora", "attributes")} <= set(cells("baselines"))
+    assert ("bert", "relevance") not in cells("baselines")
+    assert ("tuned", *TASKS) in cells("merge-all")
+    assert sum(cell[0] == "mean" for cell in cells("merge-pairs")) == 6
