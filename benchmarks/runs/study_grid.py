@@ -103,6 +103,7 @@ def _with_own_tasks(points: list[Layer], request: Request, wanted: list[str]) ->
         points = [point | {"task": [*tasks, task]} if len(tasks) > 2 else point for point, tasks in cells]
         points += [point | {"task": task} for point in followed]
         points += [point | {"task": [other, task]} for point, tasks in cells if len(tasks) == 2 for other in tasks]
+        points = list({repr(point): point for point in points}.values())
     return points
 
 
