@@ -31,7 +31,7 @@ RELEVANCE_MODELS = ("cross-encoder/ms-marco-MiniLM-L6-v2", "cross-encoder/mmarco
 PAIRS = Recipe(*RELEVANCE_MODELS, learning_rate=1e-4, head_learning_rate=2e-3, epochs=2, min_steps=45, frozen_share=0.5)
 """A relevance model already knows how to compare, and training all its layers on noisy labels spoils that."""
 TEXTS = Recipe(*SENTENCE_MODELS, learning_rate=1e-4, head_learning_rate=5e-3, epochs=3, min_steps=100)
-SPANS = Recipe(*SENTENCE_MODELS, learning_rate=2e-4, head_learning_rate=5e-3, epochs=3, min_steps=300)
+SPANS = Recipe(*SENTENCE_MODELS, learning_rate=2e-4, head_learning_rate=5e-3, epochs=3, min_steps=240)
 MAX_EPOCHS = 20
 SEARCHED_RATES = [2e-5, 6e-5, 2e-4]
 """Large encoders diverge at the rates that small ones need."""
