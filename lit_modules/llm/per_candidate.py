@@ -80,8 +80,12 @@ class PerCandidate(HybridModel):
         return ["boosted"] if _has_start(settings) else super().more_floors(settings, task)
 
     def stage_hyperparameters(self) -> list[dict[str, Any]]:
-        start = {"start": self.first_stage(self.task).inputs()} if self.has_start else {}
-        return [stage | start for stage in super().stage_hyperparameters()]
+        stages = super().stage_hyperparameters()
+        if not self.has_start:
+            return stages
+        # The trees read the encoders' vectors, so even the text stage must bring `features` to evaluation.
+        start = {"start": self.first_stage(self.task).inputs(), "features": self.asked.features.model_dump()}
+        return [stage | start for stage in stages]
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -59,9 +59,17 @@ def has_ranker(folder: Path) -> bool:
 @contextmanager
 def reading(folder: Path, *more_errors: type[Exception]) -> Iterator[dict[str, Any]]:
     """Yields a checkpoint's ranker, and blames the file for any fault in building a model from it."""
+    errors: tuple[type[Exception], ...] = (
+        FileNotFoundError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        *more_errors,
+    )
     try:
         yield json.loads((folder / FILE).read_bytes())
-    except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError, *more_errors) as error:
+    except errors as error:
         raise UserError(
             f"{folder / FILE} is missing, damaged or of another method. Restore it, or train again."
         ) from error
