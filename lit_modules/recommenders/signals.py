@@ -1,15 +1,17 @@
 """Signals: measures of how well a candidate suits the given items."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 
 from lit_modules.recommenders.graphs import strongest
 
 SIMILAR_BASKETS = 100
+DENSE_SHARE = 0.05
 Weights = Sequence[csr_array]
 """Each way of weighting the given items, as a row per question and a column per item."""
 
@@ -39,14 +41,18 @@ class Signal(Protocol):
         """Gives a row per pair, and a column per way of weighting."""
 
 
+def _for_look_up(matrix: csr_array) -> np.ndarray | csc_array:
+    """A product's rows are unsorted. Filling or transposing it is quicker than sorting them."""
+    return matrix.toarray() if matrix.nnz > DENSE_SHARE * math.prod(matrix.shape) else matrix.tocsc()
+
+
 class Graph(NamedTuple):
     """The weight of the edges from the given items to the candidate. Its square root tames the few heavy ones."""
 
     edges: csr_array
 
     def of_pairs(self, weights: Weights, pairs: Pairs) -> np.ndarray:
-        # A transposed matrix comes out sorted, which is quicker than sorting and lets a look-up bisect.
-        reached = [(view @ self.edges).tocsc()[pairs.questions, pairs.items] for view in weights]
+        reached = [_for_look_up(view @ self.edges)[pairs.questions, pairs.items] for view in weights]
         return np.sqrt(np.stack(reached, axis=1))
 
     def add_to(self, scores: np.ndarray, weights: Weights, coefficients: np.ndarray) -> None:
