@@ -30,9 +30,8 @@ def read_config(path: Path) -> Layer:
                 method["module"] = RERANKER
     config.setdefault("start_from", None)
     earlier = [name for name, task in tasks.items() if isinstance(task, dict) and "data_version" not in task]
-    return merged(
-        config, {"tasks": {name: {"data_version": 1, "max_left_out": 1, "shots_by": "seeded"} for name in earlier}}
-    )
+    rules = {"data_version": 1, "max_left_out": 1, "shots_by": "seeded", "options": None}
+    return merged(config, {"tasks": dict.fromkeys(earlier, rules)})
 
 
 def card_prompt(card: Card, task: str) -> Layer:

@@ -156,6 +156,12 @@ class TaskSettings(Section):
         unknown = {"grade": not self.format.grades, "text": False}.get(self.format.kind, not self.format.labels)
         return (unknown and not self.has_items) or any(name.endswith("_*") for name in self.prompt.fields)
 
+    @field_validator("options", mode="before")
+    @classmethod
+    def _null_clears(cls, options: Any) -> Any:
+        """Maps merge, so only a null can clear those of a profile."""
+        return {} if options is None else options
+
     @field_validator("encoding")
     @classmethod
     def _is_an_encoding(cls, name: str | None) -> str | None:
