@@ -14,7 +14,7 @@ STORED_KEYS = {"method", "task", "profile", "keep_out", "study_scale", "engine",
 UNSTORED_PROMPT = {
     "field_tokens": None,
     "history": None,
-    "prompt": {key: PromptSettings.model_fields[key].default for key in ("item", "candidate")},
+    "prompt": {key: PromptSettings.model_fields[key].default for key in ("item", "candidate", "list_labels")},
 }
 """Its cards leave these out where they were at their defaults."""
 
@@ -30,7 +30,9 @@ def read_config(path: Path) -> Layer:
                 method["module"] = RERANKER
     config.setdefault("start_from", None)
     earlier = [name for name, task in tasks.items() if isinstance(task, dict) and "data_version" not in task]
-    rules = {"data_version": 1, "max_left_out": 1, "shots_by": "seeded", "options": None}
+    rules: Layer = {"data_version": 1, "max_left_out": 1, "shots_by": "seeded", "options": None}
+    # A task of the user's may bear the name of one that is built in today, and must not take on its settings.
+    rules |= {"prompt": {"list_labels": False}, "format": {"positive": None}}
     return merged(config, {"tasks": dict.fromkeys(earlier, rules)})
 
 

@@ -42,8 +42,8 @@ class Seq2Seq(FineTuned):
         ]
         weights = token_weights(examples, list(map(len, answers)))
         for batch in self.batches(encoded["input_ids"], self.settings.engine.pack_tokens):
-            rows = [torch.tensor(answers[number], device=self.device) for number in batch]
-            targets = pad_sequence(rows, batch_first=True, padding_value=IGNORED)
+            rows = [torch.tensor(answers[number]) for number in batch]
+            targets = pad_sequence(rows, batch_first=True, padding_value=IGNORED).to(self.device)
             shifted = self.network.prepare_decoder_input_ids_from_labels(labels=targets)
             with mixed_precision(self.settings):
                 logits = self.network(**self.padded(encoded, batch), decoder_input_ids=shifted, use_cache=False).logits

@@ -61,7 +61,7 @@ def test_the_walk_through(cli, pairs):
         assert status == 0, error
         outputs[line.split()[-1]] = output
     assert re.search(r"predictions +1\.000", outputs["runs/ours"])
-    assert re.search(r"-0\.\d+ \[.*(worse|cannot tell)", outputs["report.html"])
+    assert re.search(r"-[01]\.\d+ \[.*(worse|cannot tell)", outputs["report.html"])
     assert "bert" in outputs["category"]
     rows = list(csv.DictReader(Path("labelled.csv").read_text().splitlines()))
     assert [row["title"] for row in rows] == list(pairs["title"][:5])

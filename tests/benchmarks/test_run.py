@@ -206,8 +206,8 @@ def test_interrupted_prediction_keeps_its_chunks(smoke, monkeypatch):
     ("task", "method"), [("esci", "lora"), ("esci", "bert"), ("queryner", "bert"), ("amasum", "t5")]
 )
 def test_a_checkpoint_brings_its_base_and_prompt(smoke, task, method):
-    first = smoke(task, method=method, prompt={"instruction": "Mine."})
-    again = benchmarks.run(adapter=first["results"][0]["checkpoint"], limit=16, dtype="float32", device="cpu")
+    first = smoke(task, method=method, prompt={"instruction": "Mine."}, floors=[])
+    again = benchmarks.run(adapter=first.checkpoint, limit=16, dtype="float32", device="cpu", floors=[])
     assert samples(again) == samples(first)
 
 
@@ -224,10 +224,10 @@ def test_an_adapter_refuses_what_conflicts_with_it(smoke):
 
 
 def test_a_plain_peft_folder_is_accepted_only_if_its_weights_fit(smoke):
-    first = smoke()
+    first = smoke(floors=[])
     plain = Path(shutil.copytree(first["results"][0]["checkpoint"], "plain"))
     (plain / "card.json").unlink()
-    assert samples(smoke(adapter=plain)) == samples(first)
+    assert samples(smoke(adapter=plain, floors=[])) == samples(first)
     with pytest.raises(UserError, match="was trained on"):
         smoke(adapter=plain, model="random:gpt2")
 

@@ -268,7 +268,7 @@ def test_predict_gives_back_every_row_and_column(smoke, cli):
 
 def test_predict_keeps_a_valid_free_answer_and_the_table_shows_its_score(smoke):
     """Each token of the long label is likely, and yet all of them together are less so than a short label."""
-    labels = ["Shoe", "Shoes", "Home > Kitchen > Small Appliances > Electric Kettles and Water Boilers"]
+    labels = ["Shoe", "Shoes", "Home / Kitchen / Small Appliances / Electric Kettles and Water Boilers"]
     rows = pd.DataFrame({"title": [f"{'abc'[n % 3] * 3} {n}" for n in range(90)], "label": labels * 30})
     run = smoke(**declared(), data=save(rows), train_size="all", limit="all", epochs=12, learning_rate=0.01)
     free = {sample["inputs"]["title"]: sample for sample in run.samples() if sample["decoding"] == "free"}

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.config import Request, resolve
 from datamodules.bundle_splits import cold_split
 from datamodules.catalogue import Catalogue, incidence_of, terms
 from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.files.media import MediaFiles
 from datamodules.formats.items import Choice
-from datamodules.settings import FormatSettings
 from datamodules.sources import bundle_files
 from datamodules.sources.questions import item_fields
 from lit_modules.baselines.item_floors import TfIdf
@@ -260,7 +260,7 @@ def test_tf_idf_on_real_questions(shared, name, documented):
         name=name,
         catalogue=catalogue,
         format=Choice([]),
-        settings=SimpleNamespace(format=FormatSettings(kind="choice")),
+        settings=resolve(Request.of(task="bundles")).tasks["bundles"],
     )
     floor = TfIdf("tf-idf", FloorSettings(method="floors", module=""), {name: task})
     hits = 0

@@ -47,7 +47,7 @@ def test_subsets_are_nested_and_the_test_sample_ignores_the_seed():
 
 
 def test_few_shot_examples_come_from_train_and_show_each_label():
-    task = load(method="few-shot").tasks["esci"]
+    task = load(method="few-shot", shots_by="seeded").tasks["esci"]
     assert sorted(example.target for example in task.train) == sorted(task.format.labels)
     assert set(ids(task.train)) <= set(task.pools["train"]["id"])
     assert len(task.prompt(task.test.take([0])[0]).messages()) == 9

@@ -35,7 +35,9 @@ def task_for(method):
     entry = built_in()["methods"][method]
     if entry["module"].endswith("Reranker") or method.endswith("vst"):
         return {"task": "rerank", **ITEMS, "summaries": {"max_new_tokens": 2}}
-    if any(part in entry["module"] for part in ("bundlers", "hybrid", "per_candidate", "sasrec")):
+    if method == "sasrec":
+        return {"task": "rerank", **ITEMS}
+    if any(part in entry["module"] for part in ("bundlers", "hybrid", "per_candidate")):
         return {"task": "bundles", **ITEMS}
     return {"task": "descriptions" if method == "t5" else "esci"}
 
@@ -44,7 +46,7 @@ def task_for(method):
 def test_every_method_keeps_its_tensors_on_one_device(gpu, smoke, method):
     run = smoke(method=method, device="cuda", dtype="auto", **SMALL | task_for(method))
     assert run["device"] == "cuda"
-    assert gpu.operations > 100
+    assert gpu.operations > 100 or method in ("linear", "boosted")  # These two work in NumPy.
     assert True not in gpu.cudnn_allowed
 
 
