@@ -266,6 +266,6 @@ def test_tf_idf_on_real_questions(shared, name, documented):
     hits = 0
     for question in questions:
         fields = item_fields(catalogue, catalogue.rows(question["seeds"]), catalogue.rows(question["candidates"]))
-        (answer,) = floor.answer(task, [Example(task=name, id="", group="", fields=fields, target=None)])
+        (answer,) = floor.answer(task, [Example(task=name, id="", group="", fields=fields, items=[], target=None)])
         hits += answer.prediction == question["candidates"][question["answer"]]
     assert hits / len(questions) == pytest.approx(documented, abs=0.01)
