@@ -130,7 +130,7 @@ def test_torchrun_with_8_bit_weights():
     )
     output, error = job.communicate(timeout=300)
     assert (job.returncode, output.count("Run: ")) == (0, 1), error
-    assert [result["n"] for result in Results("run")["results"]] == [7] * 4
+    assert [result["n"] for result in Results("run")["results"]] == [7] * 5
 
 
 def test_a_childs_mistake_is_told_once_and_conflicts_are_refused(smoke, capfd):
