@@ -14,7 +14,7 @@ from datamodules.formats import Tags
 from datamodules.formats.base import MAX_SHOWN_LABELS
 from datamodules.formats.tags import OUTSIDE
 from datamodules.settings import TaskSettings
-from datamodules.sources.columns import check_mapping, listed, open_table, text
+from datamodules.sources.columns import check_mapping, listed, number_in, open_table, text
 from datamodules.sources.joined import JoinedTable, Lookup
 from datamodules.text import flat_text, twin_key, visible
 
@@ -154,7 +154,9 @@ class Layout:
                 _check_bio(stray[0])
             labels = self.settings.format.labels
             legal = ", ".join(labels) if len(labels) <= MAX_SHOWN_LABELS else f"the {len(labels):,} labels"
-            raise ValueError(f"'{stray[0]}' is not one of {legal}. Mend it, or add it to format.labels.")
+            is_grade = self.kind == "label" and self.subject == "query" and number_in(stray[0]) is not None
+            hint = " For grades, use --task relevance." if is_grade else ""
+            raise ValueError(f"'{stray[0]}' is not one of {legal}. Mend it, or add it to format.labels.{hint}")
         return [self.spelt[visible(name)] for name in names]
 
     def found_in(self, path: Path) -> dict[str, Any]:

@@ -138,6 +138,8 @@ def test_grades_are_numbers_or_labels_with_gains_and_a_limit_draws_whole_queries
     sampled = pd.Series([s["inputs"]["query"] for s in answers(floors("relevance", "numbers.csv", limit=16))])
     assert 1 < sampled.nunique() < 6
     assert sampled.value_counts().to_dict().items() <= table["query"].value_counts().to_dict().items()
+    with pytest.raises(UserError, match="--task relevance"):
+        floors("esci", "numbers.csv", columns={"target": "grade"})
     table.assign(grade=-1).to_csv("negative.csv", index=False)
     with pytest.raises(UserError, match="below 0"):
         floors("relevance", "negative.csv")
