@@ -568,7 +568,7 @@ profiles:
 
 studies:
   shortlist:
-    about: Train each of several models, pick the best on validation, and confirm it on test.
+    about: Race several models on validation as `choose` does, and confirm the best on test.
     picks: true
     grids: [{test_on: validation}]
 

@@ -43,7 +43,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--wandb": {"metavar": "PROJECT", "help": "send the results to Weights & Biases"},
     "--config": {"metavar": "FILE", "help": "settings in YAML"},
     "--set": {"action": "append", "metavar": "KEY=VALUE", "help": "any setting, such as lora.rank=8"},
-    "--dry-run": {"action": "store_true", "help": "check everything and show the plan"},
+    "--dry-run": {"action": "store_true", "help": "check everything, and show the plan and its time"},
     "--out": {"metavar": "DIR", "help": "the folder to write"},
     "--force": {"action": "store_true", "help": "replace a file that this command did not write"},
     "--html": {"metavar": "FILE", "help": "also write a self-contained page"},
@@ -69,7 +69,8 @@ COMMANDS = {
     "choose": (
         "choose",
         "find the system to ship, within a time budget",
-        f"{DATA} --budget --predictions --method --model --dtype --out --force",
+        f"{DATA} --budget --predictions --method --model --api --epochs --dtype --devices --wandb --dry-run --out"
+        " --html --force",
     ),
     "run benchmark": ("run", "train and score one method", f"{RUN} --predictions --html --force"),
     "run study": (
@@ -94,7 +95,7 @@ COMMANDS = {
         "answer a table without targets with a run's system",
         "folder --input --out --task --top --set --force",
     ),
-    "export": ("export", "write a run's model as a plain transformers model", "folder --out --force"),
+    "export": ("export", "write a run's system as files that need no aislebench", "folder --out --format --force"),
     "explain": ("explain", "ask a run's model why it chose an item", "folder --id --question"),
     "publish": ("publish", "send finished runs to Weights & Biases", "runs --wandb"),
     "tasks": ("tasks", "list tasks, methods, profiles and studies", "--config"),
@@ -103,6 +104,10 @@ COMMANDS = {
 OVERRIDES: dict[tuple[str, str], dict[str, Any]] = {
     ("merge", "--method"): {"help": "mean (the default), factor-mean, ties, dare, svd or tuned"},
     ("choose", "--method"): {"metavar": "M[,M...]", "help": "race only these, and the floors"},
+    ("choose", "--model"): {"metavar": "NAME[,NAME...]", "help": "the language models, or the model's name at --api"},
+    ("choose", "--api"): {"metavar": "URL[,URL...]", "help": "also race these servers, or names from `endpoints`"},
+    ("choose", "--devices"): {"help": "contenders to run side by side (default: one to a GPU)"},
+    ("export", "--format"): {"choices": ["native", "onnx"], "help": "onnx adds an ONNX graph of an encoder"},
     ("choose", "--predictions"): {"help": "your present system's answers to the test rows"},
     ("merge", "--task"): {"help": "for tuned: the tasks to fit on (default: the adapters')"},
     ("predict", "--out"): {"required": True, "metavar": "FILE", "help": "a .csv, .tsv or .jsonl file to write"},

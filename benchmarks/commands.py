@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from benchmarks.config import Request, resolve, scoped, unused_flags
 from benchmarks.console import note, show
 from benchmarks.layers import Layer, merged, validated
-from benchmarks.libraries import library_call
+from benchmarks.libraries import library_call, plain_call
 from benchmarks.report.terminal import account_lines, grid, run_report
 from benchmarks.runs.watchers import WandbRun, Watchers
 from benchmarks.settings import Prices, RunSettings, Wishes
@@ -84,7 +84,12 @@ def run(
         from benchmarks.runs.start import run_here
 
         if dry_run:
-            show(*Run(resolved, out, check=not force).plan())
+            from benchmarks.choice.estimate import estimates, in_words
+
+            planned = Run(resolved, out, check=not force)
+            show(*planned.plan())
+            if not planned.folder.finished:
+                show(f"Time: {in_words(*estimates([resolved]))}.")
             return None
         if force:
             Run(resolved, out, check=False).folder.make_room()
@@ -103,20 +108,35 @@ def run(
     return results
 
 
-def choose(budget: str = "10m", out: Place | None = None, force: bool = False, **settings: Any) -> "Results":
+def choose(
+    budget: str = "10m",
+    out: Place | None = None,
+    dry_run: bool = False,
+    html: Place | None = None,
+    force: bool = False,
+    **settings: Any,
+) -> "Results | None":
     """Find the system to ship within a time `budget`. Returns the winner's run, whose `choice` says why."""
-    from benchmarks.choice.decide import choose_system
+    from benchmarks.choice.decide import choose_system, plan_lines
     from benchmarks.report.choice import race_sheet
     from benchmarks.report.page import write_page
     from benchmarks.scoring.compare import compare_runs
 
-    winner, present = choose_system(Request.of(**settings), budget, out, force)
+    request = Request.of(**settings)
+    _check_page(html, force)
+    if dry_run:
+        for line in plan_lines(request, budget):
+            show(line)
+        return None
+    winner, present = choose_system(request, budget, out, force)
     assert winner.choice
-    write_page(compare_runs([winner, *present]), winner.folder / "report.html", None)
+    comparison = compare_runs([winner, *present])
+    write_page(comparison, winner.folder / "report.html", None)
     race = race_sheet(winner.choice)
     show("", *winner.choice["words"], f"\n{race.title}", grid(race.header, race.texts()))
     show(*(f"{method}: {reason}" for method, reason in winner.choice["stopped"].items() if "budget" not in reason))
     show(*account_lines(*winner["rows"].values()), f"Run: {winner.folder}", f"Report: {winner.folder / 'report.html'}")
+    _share(comparison, winner.folder, html, request.chosen("wandb"))
     return winner
 
 
@@ -329,13 +349,13 @@ def predict(
     return Path(out)
 
 
-def export(folder: Any, out: Place, force: bool = False) -> Path:
-    """Write a run's model as a plain transformers model. Returns its folder."""
+def export(folder: Any, out: Place, force: bool = False, format: str = "native") -> Path:
+    """Write a run's system as files that load without this package. Returns their folder."""
     results = _results(folder)
     with library_call():
         from benchmarks.runs.export import export_model
 
-        export_model(results, Path(out).resolve(), force)
+        export_model(results, Path(out).resolve(), force, format)
     show(f"Exported to {out}")
     return Path(out)
 
@@ -344,19 +364,19 @@ def data(out: Place | None = None, force: bool = False, **settings: Any) -> None
     """Fetch and check a task's data, count its rows and show a prompt. With `out`, write its splits there."""
     request = Request.of(**settings)
     resolved = resolve(request)
-    with library_call():
+    with plain_call():
         from benchmarks.report.preview import data_report
-        from benchmarks.runs.assembly import load_data
+        from benchmarks.runs.tasks import task_loader
         from datamodules.split_files import write_splits
 
-        module = load_data(resolved, must_train=False)
-        for name, task in module.tasks.items():
+        loaded = task_loader(resolved, must_train=False).load()
+        for name, task in loaded.items():
             show(*data_report(task, resolved))
             if out:
                 # A profile's sizes are for its own small models, so only the user's cut the files.
                 sizes = {"train": "train_size", "validation": "validation_size", "test": "limit"}
                 samples = {split: getattr(task, split) for split, key in sizes.items() if key in request.flags}
-                written = write_splits(task, samples, Path(out, name if len(module.tasks) > 1 else ""), force)
+                written = write_splits(task, samples, Path(out, name if len(loaded) > 1 else ""), force)
                 show(*(f"Wrote {rows:,} rows to {path}" for path, rows in written.items()))
 
 

@@ -43,19 +43,26 @@ def exit_with_parent() -> None:
 
 
 @contextmanager
-def library_call() -> Iterator[None]:
-    """Leaves the caller's warning filters, random state, environment and `sys.path` as it found them."""
+def plain_call() -> Iterator[None]:
+    """Leaves the caller's warning filters, random state and `sys.path` as it found them. It imports no torch."""
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action=None if is_debugging() else "ignore"))
         stack.callback(random.setstate, random.getstate())
         stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        stack.enter_context(explained())
+        yield
+
+
+@contextmanager
+def library_call() -> Iterator[None]:
+    """Does the same for the environment and for torch's random state, and keeps the large libraries quiet."""
+    with plain_call(), ExitStack() as stack:
         stack.enter_context(variables_set({name: os.environ.get(name, size) for name, size in KERNEL_CACHES.items()}))
         if "lightning" in sys.modules:
             gc.collect()  # An earlier run's Trainer and model refer to each other.
         import torch
 
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(explained())
         if not is_debugging():
             stack.enter_context(_quiet())
         yield

@@ -45,6 +45,8 @@ class RunSettings(SystemSettings):
     prefer: Annotated[Literal["cost", "score"], Use.NOTHING] = "cost"
     """Whether `choose` picks the cheapest system that cannot be told from the best, or the best."""
     max_latency_ms: Annotated[PositiveFloat | None, Use.NOTHING] = None
+    max_cost: Annotated[PositiveFloat | None, Use.NOTHING] = None
+    """The most that `choose` may spend on servers, by `prices`."""
     prices: Annotated[Prices, Use.NOTHING] = Prices()
     wandb: Annotated[str | None, Use.NOTHING] = None
 

@@ -5,18 +5,14 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from datamodules import neighbours, splits
-from datamodules.errors import UserError
 from datamodules.examples import Example
-from datamodules.settings import TaskSettings
-from datamodules.sources.questions import WHOLE
+from datamodules.loading import TaskLoader
 from datamodules.task import Task
 
 CHUNK_ROWS = 512
@@ -40,28 +36,12 @@ class Step:
 class ShopDataModule(LightningDataModule):
     """Training batches are a function of seed and step. Prediction batches are fixed chunks of whole groups."""
 
-    def __init__(
-        self,
-        settings: Mapping[str, TaskSettings],
-        *,
-        learns: bool = True,
-        batch_size: int | None = 8,
-        seed: int = 0,
-        split_seed: int = 0,
-        keep_out: Mapping[str, TaskSettings] | None = None,
-        learn_from: str = "train",
-        must_train: bool = True,
-    ) -> None:
-        """Without a `batch_size`, an epoch is one step. Unless it `must_train`, too few training rows are no error."""
+    def __init__(self, task_loader: TaskLoader, batch_size: int | None = 8) -> None:
+        """Without a `batch_size`, an epoch is one step."""
         super().__init__()
-        self.must_train = must_train
-        self.settings = settings
-        self.keep_out = keep_out or {}
-        self.learns = learns
-        self.learn_from = learn_from
+        self.task_loader = task_loader
         self.batch_size = batch_size
-        self.seed = seed
-        self.split_seed = split_seed
+        self.seed = task_loader.seed
         self.tasks: dict[str, Task] = {}
         self.first_step = 0
         """The step at which training goes on."""
@@ -81,44 +61,7 @@ class ShopDataModule(LightningDataModule):
             self.first_step = 0
 
     def setup(self, stage: str | None = None) -> None:
-        if self.tasks:
-            return
-        every = {
-            name: Task(name, settings, self.split_seed, self.seed).read_index()
-            for name, settings in {**self.keep_out, **self.settings}.items()
-        }
-        tasks = {name: every[name] for name in self.settings}
-        for task in tasks.values():
-            for other in every.values():
-                if other is not task:
-                    task.keep_out(other)
-        scratch = TemporaryDirectory(prefix="aislebench-", ignore_cleanup_errors=True)
-        share = min(self._wanted(task) for task in tasks.values())
-        for task in tasks.values():
-            pool = task.pools[self.learn_from]
-            if self.learn_from == WHOLE:
-                task.learn_from = WHOLE
-            if self.learns:
-                validation_size = 0 if self.learn_from == "validation" else task.settings.validation_size
-                task.load(splits.sample(pool, share, self.seed, task.settings.prefer_support), validation_size, scratch)
-            else:
-                if task.settings.shows_nearest:
-                    shots = splits.sample(pool, neighbours.POOL_ROWS, self.seed)
-                else:
-                    shots = splits.varied(pool, task.settings.shots, self.seed)
-                task.load(shots, task.settings.validation_size if task.settings.format.positive else 0, scratch)
-        self.tasks = tasks
-
-    def _wanted(self, task: Task) -> int:
-        available = len(task.pools.get(self.learn_from, ()))
-        size = "all" if self.learn_from == WHOLE else task.settings.train_size
-        needed = 1 if self.learns else task.settings.shots
-        if available < needed and self.must_train:
-            raise UserError(
-                f"{task.source.path} has {available} {self.learn_from} rows for {task.name}, "
-                f"and this method needs at least {needed}. Add some, or use --method zero-shot."
-            )
-        return available if size == "all" else min(size, available)
+        self.tasks = self.tasks or self.task_loader.load()
 
     @property
     def steps_per_epoch(self) -> int:

@@ -212,6 +212,9 @@ class Task:
     def answer(self, example: Example) -> str:
         return self.format.render(example.fields, example.target)
 
+    def preview(self, example: Example) -> str:
+        return f"{self.prompt(example).plain_text()} {self.answer(example)}"
+
     def fingerprint(self) -> str:
         items = [self.catalogue.fingerprint] if self.has_items else []
         return digest([self.train.fingerprint(), self.test.fingerprint(), *items])

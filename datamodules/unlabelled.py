@@ -94,7 +94,7 @@ def _fields(task: Task, given: list[str], offered: list[str]) -> Fields | str:
     if not candidates and len(context) == len(catalogue.ids):
         return "that have every item already"
     if not candidates and count != "all":
-        candidates = _shortlist(catalogue, context, count)
+        candidates = shortlist(catalogue, context, count)
     # Against the whole catalogue, an item that was left out of the question could be recommended again.
     shown = context[: task.settings.seed_items] if candidates and not catalogue.histories else context
     return item_fields(catalogue, shown, candidates)
@@ -116,7 +116,7 @@ def _history_fields(task: Task, cells: Cells, offered: list[str]) -> Fields | st
     return fields
 
 
-def _shortlist(catalogue: Catalogue, given: list[int], count: int) -> list[int]:
+def shortlist(catalogue: Catalogue, given: list[int], count: int) -> list[int]:
     """The items most often bought with the given ones, and then those with the most similar titles."""
     wanted = np.zeros(len(catalogue.ids), dtype=np.float32)
     wanted[given] = 1

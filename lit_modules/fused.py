@@ -21,15 +21,18 @@ IN_PLACE_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def can_pack(weight: Tensor) -> bool:
+    """Tells whether oneDNN has a packed layout for this weight. It pays most for the few rows of a decoding step."""
+    if not (weight.is_cpu and not weight.requires_grad and torch.backends.mkldnn.is_available()):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def prepacks(weight: Tensor) -> bool:
-    """Tells whether oneDNN's packed layout pays for this weight. In float32, the plain product is the faster."""
-    return (
-        weight.is_cpu
-        and weight.dtype == torch.bfloat16
-        and not weight.requires_grad
-        and torch.backends.mkldnn.is_available()
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    """Tells whether packing pays for many rows at once. In float32, the plain product is then as fast."""
+    return weight.dtype == torch.bfloat16 and can_pack(weight)
 
 
 class FusedLinear:
@@ -43,9 +46,16 @@ class FusedLinear:
         """By default, the weight is packed for oneDNN where that pays."""
         self.weight = _stacked([layer.weight for layer in layers], dtype)
         self.bias = None if layers[0].bias is None else _stacked([layer.bias for layer in layers], dtype)
-        self.packed = prepacks(self.weight) and not torch.is_grad_enabled() if prepack is None else prepack
-        if self.packed:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, None)
+        self.packed = False
+        if prepacks(self.weight) and not torch.is_grad_enabled() if prepack is None else prepack:
+            self.reorder()
+
+    def reorder(self) -> None:
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, None)
+        self.packed = True
+
+    def product(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
 
     def __call__(self, x: Tensor, activation: Activation = "none") -> Tensor:
         """Gives `activation(layer(x))`."""
@@ -53,7 +63,7 @@ class FusedLinear:
             # For GELU, the last argument names the approximation.
             algorithm = "none" if activation == "gelu" else ""
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, activation, [], algorithm)
-        output = functional.linear(x, self.weight, self.bias)
+        output = self.product(x)
         return (ACTIVATIONS if output.requires_grad else IN_PLACE_ACTIVATIONS)[activation](output)
 
     def add(self, x: Tensor, residual: Tensor) -> Tensor:

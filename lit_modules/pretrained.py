@@ -1,5 +1,6 @@
 """Finding a pretrained model, naming its exact version, and loading it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,16 @@ class Pretrained:
                 f"Cannot load '{self.name}' with {auto_class.__name__}: {first_line(error)}\n"
                 "Check that the model suits this method and that its files are whole, or pass another --model."
             ) from error
+
+    def download(self) -> None:
+        """Fetches what `load` will need. A failure is left for `load`, which explains it."""
+        from huggingface_hub import hf_hub_download, list_repo_files
+
+        with suppress(Exception):
+            names = [] if self.folder else list_repo_files(self.name, revision=self.revision)
+            suffixes = MODEL_FILES - {".bin"} if any(name.endswith(".safetensors") for name in names) else MODEL_FILES
+            for name in (name for name in names if "/" not in name and Path(name).suffix in suffixes):
+                hf_hub_download(self.name, name, revision=self.revision)
 
     def tokenizer(self, **options: Any) -> Any:
         from transformers import AutoTokenizer

@@ -1,10 +1,9 @@
 """A system is a LightningModule that answers examples."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from lightning import LightningModule
 from torchmetrics import Metric
@@ -12,53 +11,17 @@ from torchmetrics import Metric
 from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.formats import FORMATS
-from datamodules.formats.items import ItemFormat
 from datamodules.module import Step
 from datamodules.samples import Sample
 from datamodules.settings import TaskSettings
 from datamodules.task import Task
 from lit_modules import distributed
+from lit_modules.answer import Answer
 from lit_modules.random_state import seeded
 from lit_modules.settings import SystemSettings
 
 Progress = Callable[[int, int], None]
 """Is told how many things are done, and of how many."""
-
-
-@dataclass
-class Answer:
-    example: Example
-    prediction: Any
-    valid: bool = True
-    decoding: str | None = None
-    prompt: str | None = None
-    output: str | None = None
-    scores: dict[str, float] | None = None
-    prompt_tokens: int = 0
-    output_tokens: int = 0
-    prompt_cut: bool = False
-    hit_limit: bool = False
-
-    @classmethod
-    def parsed(cls, task: Task, example: Example, output: str, decoding: str = "free", **details: Any) -> "Answer":
-        return cls(example, *task.format.parse(example.fields, output), decoding, output=output, **details)
-
-    @classmethod
-    def scored(cls, task: Task, example: Example, scores: Sequence[float]) -> "Answer":
-        """Makes the answer from a score per candidate."""
-        assert isinstance(task.format, ItemFormat)
-        if not all(map(math.isfinite, scores)):
-            raise UserError(f"A candidate of {example.id} has no finite score. Lower learning_rate, or use float32.")
-        by_id = dict(zip(example.fields["candidate_ids"], scores, strict=True))
-        return cls(example, task.format.from_scores(example.fields, scores), scores=by_id)
-
-    def sample(self, system: str) -> Sample:
-        example = self.example
-        details = {key: value for key, value in vars(self).items() if key != "example"}
-        head = {"task": example.task, "system": system, "decoding": self.decoding, "id": example.id}
-        return cast(
-            Sample, {**head, "group": example.group, "inputs": example.fields, **details, "target": example.target}
-        )
 
 
 class System(LightningModule):
@@ -109,7 +72,7 @@ class System(LightningModule):
 
     @staticmethod
     def preview(task: Task, example: Example) -> str:
-        return f"{task.prompt(example).plain_text()} {task.answer(example)}"
+        return task.preview(example)
 
     def only_task(self) -> Task:
         if len(self.tasks) > 1:
@@ -157,6 +120,10 @@ class System(LightningModule):
     def export(self, folder: Path) -> None:
         """Writes the model in a form that loads without this package."""
         raise NotImplementedError
+
+    def loaders(self) -> set[str]:
+        """Names the modules of `lit_modules.standalone` that load what `export` wrote, if any do."""
+        return set()
 
     def usage(self) -> str:
         """Says in Markdown how to load what `export` wrote, where that is not plain transformers."""

@@ -140,3 +140,30 @@ def serve():
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+WITHOUT_US = """
+import json, sys
+sys.modules.update(dict.fromkeys(["benchmarks", "datamodules", "lit_modules", "lightning"]))
+rows = json.load(sys.stdin)
+{code}
+print(json.dumps(predictions))
+"""
+
+
+@pytest.fixture
+def exported_answers():
+    """Runs the first lines of code in the card of the export `model`, in a process that cannot import our packages."""
+    import json
+    import re
+    import subprocess
+    import sys
+
+    def answer(rows):
+        code = re.search(r"```python\n(.*?)```", Path("model/README.md").read_text(), re.DOTALL)[1]
+        program = WITHOUT_US.format(code=re.sub(r"predict\(.*\)", "predict(rows)", code))
+        done = subprocess.run([sys.executable, "-c", program], input=json.dumps(rows), text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return answer

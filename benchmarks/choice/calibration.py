@@ -1,6 +1,5 @@
 """A confidence that means what it says, and the rows that are sure enough for a wanted precision."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,29 +9,15 @@ from scipy.special import expit, log_expit, logit
 
 from datamodules.errors import UserError
 from datamodules.formats.items import picks
-from datamodules.samples import Sample
+from lit_modules.answer import Answer
 
 MIN_ROWS = 30
 CURVE_POINTS = 100
 BINS = 10
 
 
-def raw_confidence(sample: Sample) -> float | None:
-    """Gives the answer's share of the probability of all legal ones."""
-    scores = sample["scores"]
-    if not (scores and sample["valid"]):
-        return None
-    chosen: Any = picks(sample["prediction"])[0]
-    if sample["decoding"] and "candidate_ids" in sample["inputs"]:
-        chosen = list(scores)[sample["inputs"]["candidate_ids"].index(chosen)]  # The scores are by letter.
-    if chosen not in scores:  # A grade is a mean of the options, and none of them.
-        return None
-    best = max(scores.values())
-    return math.exp(scores[chosen] - best) / sum(math.exp(score - best) for score in scores.values())
-
-
-def _judged(samples: Iterable[Sample]) -> tuple[np.ndarray, np.ndarray]:
-    pairs = [(raw_confidence(sample), picks(sample["prediction"])[:1] == [sample["target"]]) for sample in samples]
+def _judged(answers: Iterable[Answer]) -> tuple[np.ndarray, np.ndarray]:
+    pairs = [(answer.confidence, picks(answer.prediction)[:1] == [answer.example.target]) for answer in answers]
     known = np.array([pair for pair in pairs if pair[0] is not None], dtype=float).reshape(-1, 2)
     return known[:, 0], known[:, 1]
 
@@ -45,9 +30,9 @@ def calibrated(calibration: dict[str, Any], confidence: Any) -> Any:
     return expit(calibration["slope"] * _log_odds(confidence) + calibration["intercept"])
 
 
-def fit_calibration(samples: Iterable[Sample]) -> dict[str, Any] | None:
+def fit_calibration(answers: Iterable[Answer]) -> dict[str, Any] | None:
     """Is Platt's scaling, with the precision of the surest rows by their share. Without scores it gives None."""
-    raw, right = _judged(samples)
+    raw, right = _judged(answers)
     if len(raw) < MIN_ROWS:
         return None
     # Platt's targets keep the fit finite where every row is right.
@@ -69,9 +54,9 @@ def fit_calibration(samples: Iterable[Sample]) -> dict[str, Any] | None:
     return calibration
 
 
-def calibration_error(calibration: dict[str, Any], samples: Iterable[Sample]) -> float:
+def calibration_error(calibration: dict[str, Any], answers: Iterable[Answer]) -> float:
     """Gives the expected calibration error over bins of equal width."""
-    raw, right = _judged(samples)
+    raw, right = _judged(answers)
     confidence = calibrated(calibration, raw)
     bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
     return float(np.abs(np.bincount(bins, confidence - right)).sum() / max(1, len(raw)))

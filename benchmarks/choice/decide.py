@@ -2,18 +2,21 @@
 
 import shutil
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from benchmarks.choice import field, steps
+from benchmarks.choice.budget import BudgetedRace, seconds_in
 from benchmarks.choice.calibration import calibration_error, fit_calibration
-from benchmarks.choice.race import REPORT_SECONDS, Race, changed, seconds_in
+from benchmarks.choice.estimate import duration, estimates, in_words
+from benchmarks.choice.race import changed
 from benchmarks.choice.trials import Trial, best_of, cheapest_as_good, lead
 from benchmarks.choice.words import sentences
 from benchmarks.choice.worker import Worker
-from benchmarks.config import Request, names, resolve
-from benchmarks.layers import built_in
+from benchmarks.config import Request, resolve
 from benchmarks.report.terminal import price_per_thousand
 from benchmarks.runs.folder import CHOICE, CONFIG, FORMAT, GALLERY, RESULTS, SAMPLES, Results, RunFolder
 from benchmarks.scoring.tally import key_of
@@ -23,9 +26,19 @@ from datamodules.files.cache import read_checked, write_checked, write_json
 from datamodules.hashing import digest
 
 RACE = "race"
-DECIDING_KEYS = ("prefer", "max_latency_ms", "prices", "predictions", "method", "limit")
+DECIDING_KEYS = (
+    "prefer",
+    "max_latency_ms",
+    "max_cost",
+    "prices",
+    "predictions",
+    "method",
+    "limit",
+    "api",
+    "devices",
+    "wandb",
+)
 """They may change without a new race."""
-MIN_TEST_ROWS = 200
 
 
 def _folder(request: Request, settings: RunSettings, out: str | Path | None, force: bool) -> Path:
@@ -44,15 +57,16 @@ def _folder(request: Request, settings: RunSettings, out: str | Path | None, for
     return folder
 
 
-def _checked(request: Request) -> RunSettings:
-    if request.chosen("api") or request.chosen("adapter") or request.chosen("wandb"):
-        raise UserError("`choose` races local methods, and takes no --api, --adapter or --wandb. Use `run` for those.")
-    flags = {key: value for key, value in request.flags.items() if key != "predictions"}
-    settings = resolve(replace(request, flags=flags | {"method": "floors"}))
+def checked(request: Request) -> RunSettings:
+    """Gives the settings of the floors, which stand for what all contenders share."""
+    if request.chosen("adapter"):
+        raise UserError("`choose` trains its own contenders, and takes no --adapter. Use `run` and `compare` for one.")
+    settings = resolve(changed(field.local(request), method="floors"))
     if len(settings.task) > 1:
         raise UserError("`choose` takes one task. Run it once for each.")
-    for method in names(request.chosen("method")):
-        request.method(method)
+    prices = settings.prices
+    if settings.max_cost and None in (prices.million_prompt_tokens, prices.million_output_tokens):
+        raise UserError("max_cost needs prices.million_prompt_tokens and prices.million_output_tokens. Set both.")
     return settings
 
 
@@ -62,32 +76,22 @@ def _compared(trial: Trial, other: Trial) -> dict[str, Any]:
     return {"name": other.name, **found._asdict(), "verdict": verdict}
 
 
-def _eligible(race: Race, settings: RunSettings) -> list[Trial]:
+def _eligible(race: BudgetedRace, settings: RunSettings) -> list[Trial]:
     """A floor is within any limit on latency."""
     if not (most := settings.max_latency_ms):
         return race.finalists
     eligible = []
-    for trial in race.finalists:
-        if trial.result["floor"] or (race.latency(trial) or {"p95": 0})["p95"] <= most:
+    for name, (*_, trial) in race.curves.items():
+        latency = None if trial.result["floor"] else race.latency(trial)
+        if trial.result["floor"] or (latency and latency["p95"] <= most):
             eligible.append(trial)
         else:
-            race.stopped[trial.run.settings.method] = f"One row takes it more than {most:g} ms at p95."
+            race.stopped[name] = f"One row is not known to take it at most {most:g} ms at p95."
     return eligible
 
 
-def _on_test(race: Race, request: Request, name: str) -> Results:
-    name = f"test-{name}-{digest(request.flags)[:10]}"
-    race.plan(request, name)
-    return race.carry_out(name, None)[0]
-
-
-def _test_limit(race: Race, winner: Trial) -> int | str:
-    """A slow winner is tested on as many rows as the budget leaves time for."""
-    if asked := race.request.chosen("limit"):
-        return asked
-    affordable = int((race.left - REPORT_SECONDS - 2 * winner.loading_seconds) / max(winner.seconds_per_row, 1e-9))
-    is_quick = winner.seconds_per_row * race.test_rows < REPORT_SECONDS
-    return "all" if is_quick or affordable >= race.test_rows else max(MIN_TEST_ROWS, affordable)
+def _on_test(race: BudgetedRace, request: Request, name: str) -> Results:
+    return race.run_whole(request, f"test-{name}-{digest(request.flags)[:10]}")[0]
 
 
 def _store_winner(tested: Trial, folder: Path) -> None:
@@ -108,7 +112,7 @@ def _store_winner(tested: Trial, folder: Path) -> None:
     stored.finish({**run, "results": [won, *floors]})
 
 
-def _rival(race: Race, winner: Trial, tested: Trial) -> dict[str, Any] | None:
+def _rival(race: BudgetedRace, winner: Trial, tested: Trial) -> dict[str, Any] | None:
     """It is the floor that did best on validation, so the test set chooses nothing here either."""
     floors = {row["system"]: row for row in tested.run["results"] if row["floor"] and row is not tested.result}
     simple = [trial for trial in race.finalists if trial.result["system"] in floors and trial is not winner]
@@ -117,31 +121,37 @@ def _rival(race: Race, winner: Trial, tested: Trial) -> dict[str, Any] | None:
     return _compared(tested, Trial(tested.run, floors[best_of(simple).result["system"]], tested.request))
 
 
-def _learning_curve(race: Race, winner: Trial) -> dict[str, Any] | None:
-    curve = race.curves[winner.result["system"]]
+def _learning_curve(race: BudgetedRace, winner: Trial) -> dict[str, Any] | None:
+    """A blend or a cascade has that of its best member."""
+    learner = best_of(list(winner.members) or [winner])
+    curve = next(curve for curve in race.curves.values() if curve[-1].run.folder == learner.run.folder)
     if len(curve) < 2:
         return None
-    return {"from": curve[-2].rows, "to": winner.rows, "available": race.available, **_compared(winner, curve[-2])}
+    return {"from": curve[-2].rows, "to": learner.rows, "available": race.available, **_compared(learner, curve[-2])}
 
 
-def _confirmed(race: Race, settings: RunSettings, present: Request | None) -> tuple[dict[str, Any], list[Trial]]:
+def _confirmed(race: BudgetedRace, asked: Request, present: Request | None) -> tuple[dict[str, Any], list[Trial]]:
+    settings = race.settings
     eligible = _eligible(race, settings)
     best = best_of(eligible)
     winner = best if settings.prefer == "score" else cheapest_as_good(eligible)
-    limit = _test_limit(race, winner)
+    limit = race.test_limit(winner)
+    if wanted := asked.chosen("limit"):  # It may outlast the time, and never the money.
+        is_capped = winner.is_served and settings.max_cost and limit != "all"
+        limit = limit if is_capped and (wanted == "all" or int(wanted) > int(limit)) else wanted
     flags = {key: value for key, value in winner.request.flags.items() if key not in ("floors", "test_on")}
-    if "floors" in race.request.flags:
-        flags["floors"] = race.request.flags["floors"]
+    if "floors" in asked.flags:
+        flags["floors"] = asked.flags["floors"]
     request = replace(winner.request, flags=flags | {"limit": limit})
     run = _on_test(race, request, winner.result["system"])
     row = [row for row in run["results"] if row["system"] == winner.result["system"]][-1]
-    tested = [Trial(run, row, request)]
+    tested = [Trial(run, row, request, members=winner.members)]
     if present:
         tested.append(Trial.of_method(_on_test(race, changed(present, limit=limit), "present"), present))
-    calibration = None if winner.result["floor"] else fit_calibration(winner.samples.values())
+    calibration = None if winner.result["floor"] else fit_calibration(winner.answers.values())
     if calibration:
-        calibration["test_error"] = calibration_error(calibration, tested[0].samples.values())
-    price = price_per_thousand(row, False, settings.prices)
+        calibration["test_error"] = calibration_error(calibration, tested[0].answers.values())
+    price = price_per_thousand(row, winner.is_served, settings.prices)
     choice = {
         "winner": winner.name,
         "best": best.name,
@@ -150,7 +160,7 @@ def _confirmed(race: Race, settings: RunSettings, present: Request | None) -> tu
         "test_rows": row["n"],
         "rival": _rival(race, winner, tested[0]),
         "present": _compared(*tested) if present else None,
-        "device": run["device"].upper().replace("CUDA", "GPU"),
+        "device": "server" if winner.is_served else run["device"].upper().replace("CUDA", "GPU"),
         "cost": {
             "seconds_per_million_rows": tested[0].seconds_per_row * 1e6,
             "price_per_million_rows": None if price is None else price * 1000,
@@ -159,7 +169,7 @@ def _confirmed(race: Race, settings: RunSettings, present: Request | None) -> tu
         "learning_curve": _learning_curve(race, winner),
         "calibration": calibration,
         "trials": [_described(trial) for curve in race.curves.values() for trial in curve],
-        "stopped": {method: reason for method, reason in race.stopped.items() if reason},
+        "stopped": race.stopped,
     }
     return choice, tested
 
@@ -176,25 +186,61 @@ def _described(trial: Trial) -> dict[str, Any]:
     }
 
 
+@contextmanager
+def _workers(request: Request, settings: RunSettings) -> Iterator[list[Worker]]:
+    """Gives a worker for each device. Only a worker imports torch, so the first one counts them."""
+    asked = (
+        request.chosen("devices")
+        and resolve(changed(field.without(request, "api", "predictions"), method="floors")).devices
+    )
+    with ExitStack() as stack:
+        first = stack.enter_context(closing(Worker()))
+        variables = first.call(steps.devices, settings, asked)
+        if len(variables) == 1:
+            yield [first]
+        else:
+            first.close()
+            yield [stack.enter_context(closing(Worker(each))) for each in variables]
+
+
 def choose_system(request: Request, budget: str, out: str | Path | None, force: bool) -> tuple[Results, list[Results]]:
     """Gives the winner's run, and the present system's if there is one."""
     start = time.monotonic()
     seconds = seconds_in(budget)
-    settings = _checked(request)
+    settings = checked(request)
+    contenders = list(field.contenders(request, settings))
     folder = _folder(request, settings, out, force)
-    own_flags = {key: value for key, value in request.flags.items() if key != "predictions"}
-    present = changed(request, method="predictions", floors=[]) if request.chosen("predictions") else None
-    with closing(Worker()) as worker:
-        race = Race(replace(request, flags=own_flags), folder / RACE, worker, start + seconds)
+    present = None
+    if predictions := request.chosen("predictions"):
+        present = changed(field.local(request), method="predictions", predictions=predictions, floors=[])
+    with _workers(request, settings) as workers:
+        race = BudgetedRace(settings, folder / RACE, workers, start + seconds)
         if present:  # A fault in the file must not cost a whole race.
-            race.plan(changed(present, limit=request.chosen("limit") or "all"), "unused")
-        race.run_floors()
-        kind = settings.tasks[settings.task[0]].format.kind
-        for method in names(request.chosen("method")) or built_in()["contenders"][kind]:
-            if method != "floors":
-                race.run_method(method)
-        choice, tested = _confirmed(race, settings, present)
+            race.plan(workers[0], changed(present, limit=request.chosen("limit") or "all"), "unused")
+        race.run_floors(field.floors(request, settings))
+        race.run(contenders, len(workers))
+        if race.left > 0 and sum(not trial.result["floor"] for trial in race.finalists) > 1:
+            combined = workers[0].call(steps.combine, race.finalists, race.folder)
+            race.curves |= {trial.result["system"]: [trial] for trial in combined}
+        choice, tested = _confirmed(race, request, present)
     _store_winner(tested[0], folder)
     choice |= {"budget_seconds": seconds, "seconds": time.monotonic() - start, "words": list(sentences(choice))}
     write_json(folder / CHOICE, {"format": FORMAT, **choice})
     return Results(folder), [trial.run for trial in tested[1:]]
+
+
+def plan_lines(request: Request, budget: str) -> Iterator[str]:
+    """Says what each contender would take on all the training rows."""
+    seconds = seconds_in(budget)
+    settings = checked(request)
+    contenders = list(field.contenders(request, settings))
+    size = request.chosen("train_size") or "all"
+    runs = [resolve(changed(contender.request, train_size=size)) for contender in contenders]
+    with closing(Worker()) as worker:
+        plan = worker.call(steps.plan, field.floors(request, settings), Path("runs", "unused"))
+    yield f"{plan.available:,} training rows and {plan.test_rows:,} test rows. On all of the first, these would take:"
+    total = 0.0
+    for contender, estimate in zip(contenders, estimates(runs), strict=True):
+        total += 0 if isinstance(estimate, str) else estimate
+        yield f"  {contender.name}: {in_words(estimate)}"
+    yield f"That is {in_words(total)}, and the race would stop after {duration(seconds)} at most."

@@ -4,7 +4,9 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.choice.trials import Trial
 from benchmarks.config import Request, resolve
+from benchmarks.settings import RunSettings
 from datamodules.errors import UserError
 
 LATENCY_ROWS = 20
@@ -21,17 +23,61 @@ class Plan(NamedTuple):
     """The rows times the epochs."""
     test_rows: int
     """All that the test split has."""
+    answers: int
+    """The rows that the run would answer."""
+    tokens: tuple[int, float] | None
+    """For a server: about how many prompt tokens, and at most how many output tokens."""
+    seconds: float
+    download_seconds: float
+
+
+def devices(settings: RunSettings, asked: int | None) -> list[dict[str, str]]:
+    """Gives the environment of a worker for each GPU, or for each of `asked` shares of the machine."""
+    from benchmarks.runs.workers import gpu_count, slot_variables
+
+    gpus = gpu_count(settings)
+    return slot_variables(asked or max(1, gpus), gpus, 1)
+
+
+def _download(run: Any) -> None:
+    from lit_modules.pretrained import locate
+
+    if run.base:
+        run.base.download()
+    used = run.folder.inputs.get("vector_inputs", {})
+    for kind, encoder in (("title", "text_encoder"), ("media", "image_encoder")):
+        if kind in used:
+            locate(getattr(run.settings.features, encoder)).download()
 
 
 def plan(request: Request, folder: Path) -> Plan:
-    """Reads the data and fetches the model."""
+    """Reads the data and fetches the models."""
     from benchmarks.runs.run import Run
 
+    start = time.monotonic()
     _planned[:] = [run := Run(resolve(request), folder)]
+    read = time.monotonic()
+    _download(run)
     (task,) = run.data.tasks.values()
     rows = len(task.train) if run.settings.trains else 0
-    epochs = getattr(run.settings, "epochs", 1)
-    return Plan(rows, len(task.pools[task.learn_from]), rows * epochs, len(task.pools["test"]))
+    server = getattr(run.system, "server", None)
+    is_fetched = run.system is None and task.settings.data == "official"
+    return Plan(
+        rows=rows,
+        available=len(task.pools[task.learn_from]),
+        work=rows * getattr(run.settings, "epochs", 1),
+        test_rows=len(task.pools["test"]),
+        answers=len(task.test),
+        tokens=server.tokens([task]) if server else None,
+        seconds=read - start,
+        download_seconds=time.monotonic() - (start if is_fetched else read),
+    )
+
+
+def combine(finalists: list[Trial], folder: Path) -> list[Trial]:
+    from benchmarks.choice.combinations import combinations
+
+    return list(combinations(finalists, folder))
 
 
 def carry_out(seconds: float) -> None:
@@ -52,7 +98,7 @@ def carry_out(seconds: float) -> None:
                     raise UserError("Its training would outlast the budget.")
 
     run = _planned.pop()
-    run.watchers = Watchers([Pace()] if run.settings.devices == 1 else [])
+    run.watchers = Watchers([Pace()])
     run.carry_out()
 
 

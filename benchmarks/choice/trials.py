@@ -1,9 +1,11 @@
 """A system's answers to some rows, and paired tests between two that need not have answered the same ones."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.config import Request
 from benchmarks.runs.folder import Results
@@ -11,6 +13,7 @@ from benchmarks.scoring.compare import LEVEL
 from benchmarks.scoring.statistics import paired
 from benchmarks.scoring.tally import Tally, key_of
 from datamodules.samples import Estimate, Result, Sample
+from lit_modules.answer import Answer
 
 
 @dataclass(eq=False)
@@ -20,11 +23,13 @@ class Trial:
     request: Request
     seconds: float = 0
     """What the whole run took, with loading."""
+    members: "Sequence[Trial]" = ()
+    """The systems that a blend or a cascade is made of."""
 
     @classmethod
     def of_method(cls, run: Results, request: Request, seconds: float = 0) -> "Trial":
         """Takes the decoding whose answers `predict` gives."""
-        return cls(run, run.method_results[-1], request, seconds)
+        return cls(run, (run.method_results or sorted(run["results"], key=run.merit))[-1], request, seconds)
 
     @property
     def name(self) -> str:
@@ -33,12 +38,28 @@ class Trial:
             return self.result["system"]
         if predictions := getattr(settings, "predictions", None):
             return Path(predictions).name
-        return f"{settings.method} ({Path(settings.model or '').name})" if settings.needs_model else settings.method
+        if self.members:
+            return f"{settings.method} of {' and '.join(member.name for member in self.members)}"
+        # A hub name begins with what the model was tuned on, and ends with its version.
+        model = re.sub(r"^(all|ms-marco)-|-v\d+$", "", Path(settings.model or "").name)
+        return f"{settings.method} ({model})" if settings.needs_model else settings.method
 
     @property
     def rows(self) -> int:
         """The training rows."""
+        if self.members:
+            return max(member.rows for member in self.members)
         return self.run["rows"][self.result["task"]]["train"]["used"] if self.run.settings.trains else 0
+
+    @property
+    def is_served(self) -> bool:
+        return any(trial.run.settings.served for trial in (self, *self.members))
+
+    @property
+    def cost(self) -> tuple[float, float]:
+        """Orders systems from the cheapest. A server's tokens count as dearer than any time on our own device."""
+        tokens = self.result["cost"]["prompt_tokens"] + self.result["cost"]["output_tokens"]
+        return self.is_served * (1 + tokens / self.result["n"]), self.seconds_per_row
 
     @property
     def metric(self) -> str:
@@ -57,9 +78,17 @@ class Trial:
         cost = self.result["cost"]
         return max(0, self.seconds - cost["fit_seconds"] - cost["predict_seconds"])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process reads the samples from the run's folder."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     @cached_property
     def samples(self) -> dict[str, Sample]:
         return {sample["id"]: sample for sample in self.run.samples() if key_of(sample) == key_of(self.result)}
+
+    @cached_property
+    def answers(self) -> dict[str, Answer]:
+        return {id_: Answer.of(sample) for id_, sample in self.samples.items()}
 
     def tally(self, others: "Trial") -> Tally:
         counted = Tally(self.run.settings.tasks[self.result["task"]], whole_groups=False)
@@ -79,6 +108,11 @@ class Lead(NamedTuple):
     @property
     def is_ahead(self) -> bool:
         return self.p_value <= LEVEL and self.difference["value"] > 0
+
+    @property
+    def is_beyond_noise(self) -> bool:
+        standard_error = (self.difference["high"] - self.difference["low"]) / 2 / 1.96
+        return self.difference["value"] > standard_error
 
     @property
     def is_behind(self) -> bool:
@@ -114,12 +148,13 @@ def best_of(trials: list[Trial]) -> Trial:
 
 
 def cheapest_as_good(trials: list[Trial]) -> Trial:
-    """Gives the quickest system that no other is better than.
+    """Gives the cheapest system that no other leads by more than one standard error.
 
-    The best alone would not do as the yardstick, since it may have answered too few rows to tell anything from.
+    A test at 5% would let a floor win whenever validation is small. The best alone would not do as the yardstick,
+    since it may have answered too few rows to tell anything from.
     """
-    for trial in sorted(trials, key=lambda trial: trial.seconds_per_row):
+    for trial in sorted(trials, key=lambda trial: trial.cost):
         rivals = (other for other in trials if other is not trial and margin(other, trial) > 0)
-        if not any(lead(rival, trial).is_ahead for rival in rivals):
+        if not any(lead(rival, trial).is_beyond_noise for rival in rivals):
             return trial
     return best_of(trials)

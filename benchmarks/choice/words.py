@@ -4,17 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from benchmarks.choice.estimate import duration
 from benchmarks.report.terminal import with_interval
 
 POWER_FACTOR = (2.8 / 1.96) ** 2
 """So many times the rows that make a difference just significant find it four times in five."""
 MAX_ROWS_WORTH_NAMING = 1_000_000
-
-
-def _duration(seconds: float) -> str:
-    if seconds >= 7200:
-        return f"{seconds / 3600:,.0f} hours"
-    return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{seconds:.0f} seconds"
 
 
 def _rows_to_tell(lead: dict[str, Any]) -> str:
@@ -38,7 +33,7 @@ def _cost(choice: dict[str, Any]) -> str:
     cost = choice["cost"]
     price = cost["price_per_million_rows"]
     money = "Its price is unknown without `prices`." if price is None else f"That costs {price:,.3g}."
-    line = f"A million rows take {_duration(cost['seconds_per_million_rows'])} on this {choice['device']}. {money}"
+    line = f"A million rows take {duration(cost['seconds_per_million_rows'])} on this {choice['device']}. {money}"
     if latency := cost["latency_ms"]:
         line += f" One row takes {latency['p50']:.1f} ms at the median, and {latency['p95']:.1f} ms at p95."
     return line
@@ -79,6 +74,9 @@ def sentences(choice: dict[str, Any]) -> Iterator[str]:
     yield _cost(choice)
     yield _labels(choice["learning_curve"])
     if choice["metric"].startswith("rouge"):
-        yield "ROUGE pays for copying, so it cannot settle a writing task alone. Read the outputs in the report."
+        yield (
+            "ROUGE pays for copying, so it cannot settle a writing task alone. "
+            "Rate the outputs in the report's blind mode, or with `compare --judge`."
+        )
     if late := [name for name, reason in choice["stopped"].items() if "budget" in reason]:
         yield f"A larger --budget would go on with {', '.join(late)}."

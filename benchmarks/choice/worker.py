@@ -4,7 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from queue import Queue
 from threading import Thread
@@ -15,7 +15,9 @@ from datamodules.errors import UserError, first_line
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, variables: Mapping[str, str] | None = None, quiet: bool = False) -> None:
+        self._errors = subprocess.DEVNULL if quiet else None
+        self._variables = variables or {}
         self._child: subprocess.Popen[bytes] | None = None
         self._reader = ThreadPoolExecutor(1)
 
@@ -23,9 +25,10 @@ class Worker:
         """Raises TimeoutError once the process is killed for being late, and UserError for any other failure."""
         self._child = child = self._child or subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **self._variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=self._errors,
         )
         assert child.stdin
         assert child.stdout

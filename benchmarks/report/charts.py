@@ -16,6 +16,8 @@ from benchmarks.settings import Prices
 
 GREY = "#9aa0a6"
 COLOURS = qualitative.Plotly
+# The legend stands below the plot, since names are long and a phone is narrow.
+COST_LAYOUT: dict[str, Any] = {"xaxis_type": "log", "height": 440, "legend": {"orientation": "h", "y": -0.2}}
 
 
 def _plain(text: str) -> str:
@@ -107,25 +109,37 @@ def size_curve(comparison: Comparison, task: str) -> go.Figure | None:
     return _with_floor(figure, comparison.entries[task])
 
 
+def frontier(points: Sequence[tuple[float, float, float]]) -> go.Scatter:
+    """Joins the systems that no cheaper one beats. Each point is a cost, a merit and the score to show."""
+    ordered = sorted(points)
+    front = [point for place, point in enumerate(ordered) if all(point[1] > other[1] for other in ordered[:place])]
+    costs, _, scores = zip(*front, strict=True)
+    return go.Scatter(x=costs, y=scores, name="frontier", mode="lines", line={"shape": "hv", "color": GREY})
+
+
 def quality_against_cost(comparison: Comparison, task: str, prices: Prices | None) -> go.Figure | None:
     systems = [entry for entry in comparison.headlines(task) if not entry.floor]
     if not systems:
         return None
     rows = [cost_row(entry, prices) for entry in systems]
     priced = all(row["price per 1,000"] is not None for row in rows)
+    costs = [row["price per 1,000" if priced else "s per 1,000"] for row in rows]
     traces = [
+        frontier([(cost, entry.merit, entry.headline["value"]) for cost, entry in zip(costs, systems, strict=True)])
+    ]
+    traces += [
         go.Scatter(
-            x=[row["price per 1,000" if priced else "s per 1,000"]],
+            x=[cost],
             y=[entry.headline["value"]],
             error_y=_errors([entry]),
             mode="markers",
             marker={"size": 10, "color": _colour(comparison, entry.label)},
             name=_plain(entry.label),
         )
-        for entry, row in zip(systems, rows, strict=True)
+        for entry, cost in zip(systems, costs, strict=True)
     ]
-    cost = f"{'price' if priced else 'seconds'} per 1,000 predictions"
-    figure = figure_of("Quality against cost", traces, cost, systems[0].measure.headline, xaxis_rangemode="tozero")
+    unit = f"{'price' if priced else 'seconds'} per 1,000 predictions"
+    figure = figure_of("Quality against cost", traces, unit, systems[0].measure.headline, **COST_LAYOUT)
     return _with_floor(figure, comparison.entries[task])
 
 

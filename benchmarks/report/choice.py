@@ -5,7 +5,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from benchmarks.report.charts import figure_of
+from benchmarks.report.charts import COST_LAYOUT, figure_of, frontier
 from benchmarks.report.tables import Sheet
 
 
@@ -26,18 +26,15 @@ def race_sheet(choice: dict[str, Any]) -> Sheet:
 
 def _frontier(choice: dict[str, Any]) -> go.Figure:
     last = {trial["system"]: trial for trial in choice["trials"]}
-    trials = sorted(last.values(), key=lambda trial: trial["seconds_per_million_rows"])
-    front = [
-        trial for place, trial in enumerate(trials) if all(trial["merit"] > other["merit"] for other in trials[:place])
-    ]
-
-    def points(rows: list[dict[str, Any]], **style: Any) -> go.Scatter:
-        seconds = [row["seconds_per_million_rows"] for row in rows]
-        return go.Scatter(x=seconds, y=[row["score"]["value"] for row in rows], **style)
-
-    traces = [points(front, name="frontier", mode="lines", line={"shape": "hv", "color": "#9aa0a6"})]
-    traces += [points([trial], name=escape(trial["system"]), mode="markers", marker={"size": 11}) for trial in trials]
-    return figure_of("Validation against cost", traces, "seconds per million rows", choice["metric"], xaxis_type="log")
+    points = {
+        name: (trial["seconds_per_million_rows"], trial["merit"], trial["score"]["value"])
+        for name, trial in last.items()
+    }
+    traces = [frontier(list(points.values()))]
+    for name, (seconds, _, score) in points.items():
+        marker = {"size": 15, "symbol": "star"} if name == choice["winner"] else {"size": 10}
+        traces.append(go.Scatter(x=[seconds], y=[score], name=escape(name), mode="markers", marker=marker))
+    return figure_of("Validation against cost", traces, "seconds per million rows", choice["metric"], **COST_LAYOUT)
 
 
 def choice_charts(choice: dict[str, Any]) -> dict[str, go.Figure]:

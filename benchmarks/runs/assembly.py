@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.layers import validated
+from benchmarks.runs.tasks import task_loader
 from benchmarks.scoring.extras import ExtraMetric
 from benchmarks.scoring.measure import Measure
 from benchmarks.scoring.validation import TaskMetric
@@ -20,17 +21,9 @@ from lit_modules.settings import SystemSettings, TrainingSettings
 from lit_modules.system import System
 
 
-def load_data(settings: RunSettings, learn_from: str = "train", must_train: bool = True) -> ShopDataModule:
-    data = ShopDataModule(
-        {name: settings.tasks[name] for name in settings.task},
-        keep_out={name: settings.tasks[name] for name in settings.keep_out},
-        batch_size=settings.batch_size if isinstance(settings, TrainingSettings) else None,
-        seed=settings.seed,
-        split_seed=settings.split_seed,
-        learns=settings.trains,
-        learn_from=learn_from,
-        must_train=must_train,
-    )
+def load_data(settings: RunSettings, learn_from: str = "train") -> ShopDataModule:
+    batch_size = settings.batch_size if isinstance(settings, TrainingSettings) else None
+    data = ShopDataModule(task_loader(settings, learn_from=learn_from), batch_size)
     data.setup()
     return data
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from benchmarks.choice.calibration import calibrated, least_confidence, raw_confidence
+from benchmarks.choice.calibration import calibrated, least_confidence
 from benchmarks.console import progress_bar
 from benchmarks.runs.folder import Results
 from benchmarks.runs.reopen import reopened
@@ -25,6 +25,7 @@ from datamodules.samples import Sample
 from datamodules.sources.choose import table_layout
 from datamodules.task import Task
 from datamodules.unlabelled import InputRow, input_table, unlabelled
+from lit_modules.answer import Answer
 from lit_modules.baselines.floors import Floor
 from lit_modules.system import System
 from lit_modules.trainer import trainer_for
@@ -44,11 +45,8 @@ class Predicted:
 def _best_answers(task: Task, sample: Sample, count: int) -> list[Any]:
     if task.settings.format.kind == "ranking":
         return list(filter(None, sample["prediction"]))[:count]
-    scores = sample["scores"] or {}
-    names = dict(
-        zip(scores, sample["inputs"]["candidate_ids"] if task.has_items and sample["decoding"] else scores, strict=True)
-    )
-    ranked = (names[name] for name in sorted(scores, key=lambda name: -scores[name]))
+    scores = Answer.of(sample).scores or {}
+    ranked = sorted(scores, key=lambda name: -scores[name])
     return list(dict.fromkeys([sample["prediction"], *ranked]))[:count]
 
 
@@ -75,7 +73,7 @@ class _Answers(Callback):
                 self.unanswered[row.fault or ""] += len(row.numbers)
 
     def _confidence(self, sample: Sample) -> float | None:
-        raw = raw_confidence(sample)
+        raw = Answer.of(sample).confidence
         return float(calibrated(self.calibration, raw)) if self.calibration and raw is not None else raw
 
     def on_predict_batch_end(self, trainer: Trainer, module: LightningModule, samples: list[Sample], *_: Any) -> None:
@@ -126,7 +124,7 @@ def predict_file(
     columns = list(dict.fromkeys(column for record in table.records() for column in _columns(record.header)))
     if wishes.top and not (task.has_items or task.settings.format.kind == "label"):
         raise UserError("--top lists labels or items, and this task has neither. Leave it out.")
-    if wishes.top and task.has_items and system.ranks_catalogue and not results.settings.needs_model:
+    if wishes.top and task.has_items and system.ranks_catalogue and not system.settings.needs_model:
         task.settings = task.settings.model_copy(update={"candidates": "all"})
     answers = _answer(system, task, table, wishes, (results.choice or {}).get("calibration"))
     if not answers.by_row:

@@ -81,6 +81,10 @@ class Results(dict[str, Any]):
         if version > FORMAT:
             raise UserError(f"{folder} has format {version}, which is newer than {FORMAT}. Upgrade aislebench.")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its settings' class may be one that another process has not imported."""
+        return Results, (self.folder,)
+
     @cached_property
     def settings(self) -> RunSettings:
         return _saved_settings(self.folder)

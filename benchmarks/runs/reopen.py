@@ -27,6 +27,11 @@ def checkpoint_of(results: Results) -> Path | None:
     return found
 
 
+def _member_beside(results: Results, member: Path) -> str:
+    """The folder of `choose` holds the runs that its winner is made of, and may have been moved."""
+    return str(next(filter(Path.is_dir, [results.folder / member.parent.name / member.name]), member))
+
+
 def reopened(results: Results, needs_data: bool = True, **changes: object) -> System:
     """The run's data is read only where answers depend on it: for items, worked examples and floors."""
     stored = results.settings
@@ -36,6 +41,8 @@ def reopened(results: Results, needs_data: bool = True, **changes: object) -> Sy
     tasks = {name: task.model_copy(update={"extra_metrics": []}) for name, task in stored.tasks.items()}
     alone = {"device": "cpu" if stored.device == "cpu" else "auto", "devices": 1, "num_nodes": 1, "strategy": "auto"}
     loaded = {"tasks": tasks, "revision": results["model_revision"], "adapter": None, "learns": stored.trains}
+    if members := getattr(stored, "members", None):
+        loaded["members"] = [_member_beside(results, Path(member)) for member in members]
     settings = run_settings(stored.model_dump() | alone | loaded | changes)
     bare = {name: Task(name, tasks[name], settings.split_seed, settings.seed) for name in settings.task}
     if needs_data and (

@@ -1,5 +1,6 @@
 """For a task with a positive label: the log-odds above which a system gives it, chosen for F1 on validation."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from datamodules.formats import Label
 from datamodules.module import ShopDataModule
+from datamodules.samples import Sample
 from lit_modules import distributed
 from lit_modules.settings import PredictionSettings
 from lit_modules.system import System
@@ -24,11 +26,17 @@ def best_threshold(margins: np.ndarray, is_positive: np.ndarray) -> float | None
     return float(values[gap : gap + 2].mean())
 
 
+def threshold_of(labels: Label, samples: Iterable[Sample]) -> float | None:
+    scored = {sample["id"]: sample for sample in samples if sample["scores"]}.values()
+    margins = np.array([labels.margin(sample["scores"] or {}) for sample in scored])
+    return best_threshold(margins, np.array([sample["target"] == labels.positive for sample in scored], dtype=bool))
+
+
 def choose_thresholds(system: System, data: ShopDataModule) -> None:
     if isinstance(system.settings, PredictionSettings):
         return
     for name, task in system.tasks.items():
-        if task.settings.format.positive and len(task.validation):
+        if task.settings.format.positive and len(task.validation) and name not in system.thresholds:
             system.thresholds[name] = distributed.broadcast(partial(_on_validation, system, data, name))
 
 
@@ -37,6 +45,4 @@ def _on_validation(system: System, data: ShopDataModule, name: str) -> float | N
     assert isinstance(labels, Label)
     with trainer_for(system.settings) as trainer:
         chunks: Any = trainer.predict(system, data.loader(data.chunks(name, "validation"), "validation"))
-    scored = {sample["id"]: sample for chunk in chunks for sample in chunk if sample["scores"]}.values()
-    margins = np.array([labels.margin(sample["scores"]) for sample in scored])
-    return best_threshold(margins, np.array([sample["target"] == labels.positive for sample in scored], dtype=bool))
+    return threshold_of(labels, [sample for chunk in chunks for sample in chunk])

@@ -40,13 +40,24 @@ def _variables(threads: int) -> dict[str, str]:
     }
 
 
-def _local(slots: int, gpus: int, devices: int) -> Workers:
+def gpu_count(settings: RunSettings) -> int:
+    return torch.cuda.device_count() if settings.device != "cpu" else 0
+
+
+def slot_variables(slots: int, gpus: int, devices: int) -> list[dict[str, str]]:
     """Gives each slot its own GPUs, or shares them out in turn where the slots are more."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-    free = Queue[dict[str, str]]()
+    variables = []
     for slot in range(slots):
         chosen = [visible[(slot * devices + place) % gpus] for place in range(devices if gpus else 0)]
-        free.put(_variables(torch.get_num_threads() // slots) | {"CUDA_VISIBLE_DEVICES": ",".join(chosen)})
+        variables.append(_variables(torch.get_num_threads() // slots) | {"CUDA_VISIBLE_DEVICES": ",".join(chosen)})
+    return variables
+
+
+def _local(slots: int, gpus: int, devices: int) -> Workers:
+    free = Queue[dict[str, str]]()
+    for variables in slot_variables(slots, gpus, devices):
+        free.put(variables)
 
     def run(job: Job) -> Outcome:
         variables = free.get()
@@ -93,7 +104,7 @@ def _on_ray(address: str, slots: int | None, settings: RunSettings) -> Iterator[
 def workers(parallel: int | None, cluster: str | None, settings: RunSettings) -> Iterator[Workers]:
     if parallel is not None and parallel < 1:
         raise UserError("--parallel must be at least 1.")
-    gpus = torch.cuda.device_count() if settings.device != "cpu" else 0
+    gpus = gpu_count(settings)
     if cluster:
         variables = {"RAY_USAGE_STATS_ENABLED": "0"}
         if cluster.startswith(("127.0.0.1:", "localhost:")):

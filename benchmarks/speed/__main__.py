@@ -19,6 +19,7 @@ OWN_FLAGS: dict[str, dict[str, Any]] = {
     "--only": {"default": "", "metavar": "PATTERN", "help": "leave out contenders whose name does not match"},
     "--once": {"default": "", "metavar": "PATTERN", "help": "contenders that sit out after the first round"},
     "--breakdown": {"action": "store_true", "help": "race nobody, and show where our time goes"},
+    "--openvino": {"metavar": "PYTHON", "help": "of an environment that has openvino-genai and optimum-intel"},
     "--layers": {"type": int, "default": 32, "help": "fewer, for a small device"},
     "--batch-size": {"type": int, "default": 64, "help": "of plain generate"},
     "--share": {"type": float, "default": 1.0, "help": "of the official sizes"},
@@ -37,6 +38,7 @@ def against_peer(
     only: str,
     once: str,
     breakdown: bool = False,
+    openvino: str | None = None,
     **flags: Any,
 ) -> None:
     if not (breakdown or (find_spec("lm_eval") and find_spec("trl"))):
@@ -53,7 +55,7 @@ def against_peer(
     if breakdown:
         print_table(HEADER, race.our_breakdown(settings))
     else:
-        print_table(race.HEADER, race.race(settings, batch_sizes, repeats, only, once))
+        print_table(race.HEADER, race.race(settings, batch_sizes, repeats, only, once, openvino))
 
 
 def against_sentence_transformers(
@@ -106,12 +108,15 @@ def main(work: str, **options: Any) -> None:
 
 
 WORKS = {
-    "evaluate": ("beside lm-eval", RACE_FLAGS),
+    "evaluate": ("beside lm-eval and OpenVINO GenAI", (*RACE_FLAGS, "--openvino")),
     "train": ("beside TRL", RACE_FLAGS),
     "encoder": ("beside sentence-transformers", ("--rows", "--train-rows", "--batch-sizes", "--repeats", *RUN_FLAGS)),
     "rows": ("linear and boosted on a large table, and on a tenth of it", ("--table-rows", "--methods")),
     "photos": ("summaries, beside a plain generate loop", ("--rows", *RUN_FLAGS)),
-    "shape": ("Llama-2-7B's shape, beside plain transformers", ("--rows", "--layers", "--batch-size", "--repeats")),
+    "shape": (
+        "Llama-2-7B's shape, beside plain transformers",
+        ("--rows", "--layers", "--batch-size", "--repeats", "--dtype"),
+    ),
     "scale": ("start-up, and files of the official sizes", ("folder", "--share")),
 }
 

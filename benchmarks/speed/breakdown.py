@@ -14,6 +14,7 @@ from benchmarks.settings import RunSettings
 from benchmarks.speed.ceiling import clock
 from benchmarks.speed.contenders import job_seconds
 from lit_modules.engine.attention import RowLayout, TreeLayout
+from lit_modules.fused import FusedLinear
 from lit_modules.hardware import device_of
 from lit_modules.llm.linear import LowRank
 
@@ -29,11 +30,16 @@ class _WatchedRun(Run):
         self.device = device_of(settings)
         self.phase: str | None = None
         self.times = defaultdict[tuple[str, str], list[float]](list)
+        self._open: set[str] = set()
         self.patches = contextlib.ExitStack()
 
     def _timed(self, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        if part in self._open:  # One linear layer may call another.
+            return function(*arguments)
+        self._open.add(part)
         start = clock(self.device)
         result = function(*arguments)
+        self._open.remove(part)
         if self.phase:
             self.times[self.phase, part].append(clock(self.device) - start)
         return result
@@ -50,6 +56,8 @@ class _WatchedRun(Run):
     def load_method(self) -> None:
         super().load_method()
         system: Any = self.system
+        if not self.settings.trains:  # Its check of the fused layers is no part of the job.
+            system.optimize_for_inference()
         logits = system.runner.logits
         backward = system.manual_backward
         system.runner.logits = lambda layout, wanted: self._pass(
@@ -61,6 +69,8 @@ class _WatchedRun(Run):
         for name in ("forward", "backward"):
             self._watch(LowRank, name, "linear")
         self._watch(nn.Linear, "__call__", "linear")
+        for name in ("__call__", "add", "multiply"):
+            self._watch(FusedLinear, name, "linear")
 
 
 def breakdown(settings: RunSettings) -> list[list[str]]:

@@ -27,14 +27,26 @@ def ceiling(device: torch.device, dtype: torch.dtype) -> float:
 class Operations:
     """Counts the frozen weights' matrix products that a model really does. Attention and LoRA's own do not count."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, runner: Any) -> None:
         self.total = 0
+        model = runner.model
+        self._runner = runner
         self._head = model.get_output_embeddings().weight.numel()
-        layers = (layer for layer in model.get_decoder().modules() if not isinstance(layer, torch.nn.Embedding))
-        self._body = sum(weight.numel() for layer in layers for weight in layer.parameters(False) if weight.ndim == 2)
-        model.register_forward_hook(self._count, with_kwargs=True)
+        sizes = {
+            name: weight.numel()
+            for name, layer in model.get_decoder().named_modules()
+            for weight in layer.parameters(False)
+            if weight.ndim == 2 and not isinstance(layer, torch.nn.Embedding)
+        }
+        self._body = sum(sizes.values())
+        last = f"layers.{model.config.get_text_config().num_hidden_layers - 1}."
+        self._tail = sum(size for name, size in sizes.items() if name.startswith((f"{last}mlp", f"{last}self_attn.o_")))
+        self._logits = runner.logits
+        runner.logits = self._counted
 
-    def _count(self, model: Any, arguments: tuple, inputs: dict[str, Any], output: Any) -> None:
-        tokens = inputs["input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"].shape[:2].numel()
-        passes = 2 if output.logits.requires_grad else 1  # Frozen weights need no gradient of their own.
-        self.total += 2 * passes * (tokens * self._body + output.logits.shape[:2].numel() * self._head)
+    def _counted(self, layout: Any, wanted: Any) -> torch.Tensor:
+        logits = self._logits(layout, wanted)
+        passes = 2 if logits.requires_grad else 1  # Frozen weights need no gradient of their own.
+        skipped = (len(layout.tokens) - len(wanted)) * self._tail if self._runner.decoder else 0
+        self.total += 2 * passes * (len(layout.tokens) * self._body - skipped + len(wanted) * self._head)
+        return logits

@@ -1,6 +1,7 @@
 """Each tool's way of doing one job. The clock covers tokenising and the work, and leaves out loading."""
 
 import contextlib
+import json
 import subprocess
 import sys
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,8 @@ from benchmarks.runs.meter import Meter
 from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
 from benchmarks.speed.ceiling import Operations
+from datamodules.errors import UserError
+from datamodules.files.cache import write_json
 from lit_modules.adapters.card import read_card
 from lit_modules.hardware import device_of
 from lit_modules.settings import LanguageModelSettings
@@ -33,6 +36,7 @@ class Job:
     end: str
     limit: int
     ceiling: float
+    stop_token_ids: list[int]
 
     @property
     def training(self) -> LanguageModelSettings:
@@ -73,7 +77,7 @@ class _CountedRun(Run):
     def load_method(self) -> None:
         super().load_method()
         system: Any = self.system
-        self.operations = Operations(system.backbone.model)
+        self.operations = Operations(system.runner)
 
 
 def ours(job: Job, scratch: Path) -> Outcome:
@@ -87,6 +91,33 @@ def our_command(job: Job, scratch: Path) -> Outcome:
     words = ["run", "benchmark", "--config", "job.yaml", "--out", "run"]
     subprocess.run([sys.executable, "-m", "benchmarks", *words], cwd=scratch, capture_output=True, check=True)
     return _outcome(Results(scratch / "run"), scratch)
+
+
+def _openvino(python: str, *words: object) -> str:
+    script = Path(__file__).with_name("openvino_peer.py")
+    done = subprocess.run([python, "-P", script, *map(str, words)], capture_output=True, text=True)
+    if done.returncode:
+        raise UserError(f"OpenVINO failed: {done.stderr.strip()[-600:]}")
+    return done.stdout
+
+
+def export_for_openvino(job: Job, python: str) -> None:
+    _openvino(python, "export", job.model, job.model.with_name("openvino"))
+
+
+def openvino(job: Job, scratch: Path, python: str, batch_tokens: int) -> Outcome:
+    content = {
+        "model": str(job.model.with_name("openvino")),
+        "prompts": job.prompts,
+        "limit": job.limit,
+        "stop_token_ids": job.stop_token_ids,
+        "dtype": job.settings.dtype,
+        "threads": torch.get_num_threads(),
+        "batch_tokens": batch_tokens,
+    }
+    write_json(scratch / "job.json", content)
+    seconds, megabytes, outputs = json.loads(_openvino(python, "generate", scratch / "job.json").splitlines()[-1])
+    return Outcome(seconds, megabytes, {"free": outputs})
 
 
 def _harness(job: Job, batch_size: int, attention: str) -> Any:

@@ -71,10 +71,11 @@ def _job(settings: RunSettings, folder: Path) -> Job:
         tokenizer.decode([encoder.end]),
         max(limits),
         ceiling(system.backbone.model.device, system.backbone.model.dtype),
+        sorted(encoder.ends),
     )
 
 
-def _field(job: Job, batch_sizes: Sequence[int]) -> Iterator[Entry]:
+def _field(job: Job, batch_sizes: Sequence[int], openvino: str | None) -> Iterator[Entry]:
     yield Entry(OURS, "Python", contenders.ours, "benchmarks.runs.run")
     yield Entry(f"{OURS} command", "", contenders.our_command, "")
     if job.settings.trains:
@@ -87,6 +88,9 @@ def _field(job: Job, batch_sizes: Sequence[int]) -> Iterator[Entry]:
             for name, way in (ways | {"packing": partial(lean, rows_at_once=1, packing=True)}).items():
                 yield Entry("TRL tuned", f"{attention}, {loss}, {name}", way, TRL)
         return
+    for tokens in (256, 512, 2048) if openvino else ():
+        way = partial(contenders.openvino, python=str(openvino), batch_tokens=tokens)
+        yield Entry("OpenVINO GenAI", f"{tokens} tokens a batch", way, "")
     kinds = {"generation": contenders.lm_eval_generation} | (
         {"log-likelihood": contenders.lm_eval_likelihood} if job.options else {}
     )
@@ -125,11 +129,17 @@ def _attempt(entry: Entry, job: Job, folder: str) -> Outcome:
     return outcome
 
 
-def race(settings: RunSettings, batch_sizes: Sequence[int], repeats: int, only: str, once: str) -> list[list[str]]:
+def race(
+    settings: RunSettings, batch_sizes: Sequence[int], repeats: int, only: str, once: str, openvino: str | None
+) -> list[list[str]]:
     """Rows under HEADER. The first round finds each tool's best setting, and these then take turns."""
     with TemporaryDirectory() as folder:
         job = _apart(_job, settings, Path(folder))
-        field = [entry for entry in _field(job, batch_sizes) if entry.tool == OURS or re.search(only, str(entry))]
+        field = [
+            entry for entry in _field(job, batch_sizes, openvino) if entry.tool == OURS or re.search(only, str(entry))
+        ]
+        if openvino and not settings.trains:
+            contenders.export_for_openvino(job, openvino)
         outcomes = {entry: [_attempt(entry, job, folder)] for entry in field}
         tools = groupby(field, key=lambda entry: entry.tool)
         best = [min(rivals, key=lambda entry: outcomes[entry][0].seconds) for _, rivals in tools]

@@ -49,7 +49,7 @@ class Race:
         self.device = device
         self.batch_size = batch_size
         self.runner = Runner(self.model, default_sizes(config, device, dtype))
-        self.operations = Operations(self.model)
+        self.operations = Operations(self.runner)
         tokens = partial(Random(0).choices, range(3, config.vocab_size))
         instruction = tokens(k=INSTRUCTION)
         queries = [tokens(k=QUERY) for _ in range(rows)]
@@ -132,7 +132,7 @@ class Race:
         yield row("train LoRA", self._timed(partial(self.training, True), repeats), plain)
 
 
-def shape_race(layers: int, rows: int, batch_size: int, repeats: int) -> list[list[str]]:
+def shape_race(layers: int, rows: int, batch_size: int, repeats: int, dtype: str = "bfloat16") -> list[list[str]]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     config = LlamaConfig(num_hidden_layers=layers, **LLAMA_2_7B)
-    return list(Race(config, device, torch.bfloat16, rows, batch_size).rows(repeats))
+    return list(Race(config, device, getattr(torch, dtype), rows, batch_size).rows(repeats))

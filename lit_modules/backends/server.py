@@ -5,18 +5,19 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
+from math import inf
 from typing import Any
 
 from datamodules.examples import Example
 from datamodules.files.media import data_url, open_photo
 from datamodules.prompts import MARK, Prompt, Slot, cut
 from datamodules.task import Task
+from lit_modules.answer import Answer
 from lit_modules.backends.chat_client import ChatClient, Request
 from lit_modules.backends.logprobs import option_scores
 from lit_modules.backends.replies import Reply, cut_off_in_thought
 from lit_modules.features.summaries import needed_items
 from lit_modules.settings import LanguageModelSettings
-from lit_modules.system import Answer
 
 CHARACTERS_PER_TOKEN = 4
 """An estimate, since the server's tokenizer is unknown."""
@@ -96,20 +97,27 @@ class Server:
     def reply(self, prompts: Sequence[Prompt], limit: int) -> list[str]:
         return [reply["text"].strip() for reply in self._replies(prompts, [limit] * len(prompts))]
 
-    def plan(self, tasks: Collection[Task]) -> str:
-        total = prompt_tokens = 0
-        output_tokens: float = 0
-        unpaid = set()
+    def _requests(self, tasks: Collection[Task]) -> Iterator[tuple[Request, int, float]]:
+        """Gives each request of a run, with its estimated prompt tokens and its limit of output tokens."""
         for task in tasks:
             for example in chain(task.test, task.validation):
                 prompt, limit, _ = self._asked(task, example)
                 request = self._request(prompt, limit)
-                total += 1
-                if (path := self.client.cache_path(request)) not in unpaid and not path.exists():
-                    unpaid.add(path)
-                    prompt_tokens += sum(len(_token_ends(turn["content"])) for turn in prompt.messages())
-                    output_tokens += request.get("max_tokens") or request.get("max_completion_tokens") or float("inf")
-        outputs = "no limit on" if output_tokens == float("inf") else f"at most {output_tokens:,}"
+                prompt_tokens = sum(len(_token_ends(turn["content"])) for turn in prompt.messages())
+                yield request, prompt_tokens, request.get("max_tokens") or request.get("max_completion_tokens") or inf
+
+    def tokens(self, tasks: Collection[Task]) -> tuple[int, float]:
+        """Gives about how many prompt tokens a run takes, and at most how many output tokens, cached or not."""
+        distinct = {self.client.cache_path(request): sizes for request, *sizes in self._requests(tasks)}.values()
+        return int(sum(prompt for prompt, _ in distinct)), sum(output for _, output in distinct)
+
+    def plan(self, tasks: Collection[Task]) -> str:
+        asked = [(self.client.cache_path(request), sizes) for request, *sizes in self._requests(tasks)]
+        total = len(asked)
+        unpaid = {path: sizes for path, sizes in asked if not path.exists()}
+        prompt_tokens = sum(prompt for prompt, _ in unpaid.values())
+        output_tokens = sum(output for _, output in unpaid.values())
+        outputs = "no limit on" if output_tokens == inf else f"at most {output_tokens:,}"
         unseen = sum(len(items) for task in tasks for items in needed_items(task, task.test).values())
         more = f" Photos and summaries of {unseen:,} items come on top, unless cached." if unseen else ""
         return (

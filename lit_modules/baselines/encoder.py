@@ -10,11 +10,11 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 from datamodules.examples import Example
 from datamodules.formats.tags import OUTSIDE, Tags
 from datamodules.task import Task
+from lit_modules.answer import Answer
 from lit_modules.baselines.finetuned import FineTuned
 from lit_modules.hardware import mixed_precision
 from lit_modules.pretrained import Pretrained
 from lit_modules.settings import ClassifierSettings
-from lit_modules.system import Answer
 
 
 class Classifier(FineTuned):

@@ -1,20 +1,34 @@
 """Systems that need no model. One that scores below them has shown nothing."""
 
+import inspect
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from datamodules.errors import UserError
 from datamodules.examples import Example
+from datamodules.files.cache import write_json
 from datamodules.formats.tags import OUTSIDE
 from datamodules.hashing import stable_hash
 from datamodules.task import CONSTANT_ROWS, Task
 from datamodules.text import flat_text, tokens
+from lit_modules.answer import Answer
 from lit_modules.settings import FloorSettings, SystemSettings
-from lit_modules.system import Answer, System
+from lit_modules.system import System
+
+RULE_USAGE = """## Use
+
+This system is a rule, and has no model. {rule}
+
+```python
+import json
+
+rule = json.load(open("model/rule.json", encoding="utf-8"))
+```"""
 
 
 class Floor(System):
@@ -40,6 +54,16 @@ class Floor(System):
             raise UserError(f"The floor '{self.name}' needs the field '{name}'. Remove it from `floors`.")
         return example.fields[name]
 
+    def rule(self) -> dict[str, Any]:
+        """Gives what it has counted, for an export. Its class's docstring says how that is used."""
+        return {}
+
+    def export(self, folder: Path) -> None:
+        write_json(folder / "rule.json", self.rule())
+
+    def usage(self) -> str:
+        return RULE_USAGE.format(rule=inspect.getdoc(self))
+
     def judged(self, task: Task, example: Example) -> Answer:
         return Answer(example, self.guess(example))
 
@@ -60,22 +84,32 @@ class CopyingFloor(Floor):
 
 
 class Majority(TrainedFloor):
+    """Gives every example one answer: the most common label."""
+
     formats = ("label",)
 
     def prepare(self, pretrained: None) -> None:
         counts = self.task.pools["train"]["label"].value_counts()
         self.label = max(self.task.format.labels, key=lambda label: counts.get(label, 0))
 
+    def rule(self) -> dict[str, Any]:
+        return {"answer": self.label}
+
     def guess(self, example: Example) -> str:
         return self.label
 
 
 class MajoritySet(TrainedFloor):
+    """Gives every example one answer: the most common set of labels."""
+
     formats = ("labels",)
 
     def prepare(self, pretrained: None) -> None:
         counts = Counter(map(tuple, self.task.pools["train"]["labels"]))
         self.labels = list(max(sorted(counts), key=counts.__getitem__))
+
+    def rule(self) -> dict[str, Any]:
+        return {"answer": self.labels}
 
     def guess(self, example: Example) -> list[str]:
         return self.labels
@@ -90,6 +124,8 @@ class RandomLabel(Floor):
 
 
 class FrequentTag(TrainedFloor):
+    """Gives each word the tag that it most often had in lower case, and O if it is unknown."""
+
     formats = ("tags",)
 
     def prepare(self, pretrained: None) -> None:
@@ -98,6 +134,9 @@ class FrequentTag(TrainedFloor):
             for token, tag in zip(row.tokens, row.tags, strict=True):
                 counts[token.lower()][tag] += 1
         self.tag_of = {token: tags.most_common(1)[0][0] for token, tags in counts.items()}
+
+    def rule(self) -> dict[str, Any]:
+        return {"tags": self.tag_of}
 
     def guess(self, example: Example) -> list[str]:
         return [self.tag_of.get(token.lower(), OUTSIDE) for token in example.fields["tokens"]]
@@ -119,6 +158,9 @@ class Constant(TrainedFloor):
         scores = 2 * overlaps / np.maximum(lengths + lengths[:, None], 1)
         self.text = texts[int((scores.sum(1) - scores.diagonal()).argmax())]
 
+    def rule(self) -> dict[str, Any]:
+        return {"answer": self.text}
+
     def guess(self, example: Example) -> str:
         return self.text
 
@@ -137,10 +179,14 @@ class Lead(CopyingFloor):
 
 
 class CopyBullets(CopyingFloor):
+    """Joins the bullet points with spaces."""
+
     def guess(self, example: Example) -> str:
         return " ".join(self.field(example, "bullets"))
 
 
 class CopyInput(CopyingFloor):
+    """Joins all input fields with spaces."""
+
     def guess(self, example: Example) -> str:
         return " ".join(map(flat_text, example.fields.values()))

@@ -19,8 +19,9 @@ from datamodules.sources.layout import Layout
 from datamodules.task import Task
 from datamodules.text import flat_text, visible
 from datamodules.unlabelled import input_table, item_ids
+from lit_modules.answer import Answer
 from lit_modules.settings import PredictionSettings
-from lit_modules.system import Answer, System
+from lit_modules.system import System
 
 
 class _Given(NamedTuple):

@@ -11,8 +11,8 @@ from datamodules.examples import Example
 from datamodules.hashing import digest, stable_hash
 from datamodules.task import Task
 from datamodules.whole_catalogue import narrowed
+from lit_modules.answer import Answer
 from lit_modules.baselines.floors import Floor
-from lit_modules.system import Answer
 
 BLIND_QUESTIONS = 2000
 EVERY_ITEM = slice(None)

@@ -46,6 +46,15 @@ class Bm25(Floor):
         self.mean_length = sum(map(len, products)) / len(products) or 1
         self.frequency = Counter(word for words in products for word in set(words))
 
+    def rule(self) -> dict[str, Any]:
+        return {
+            "k1": SATURATION,
+            "b": LENGTH_WEIGHT,
+            "products": self.count,
+            "mean_length": self.mean_length,
+            "products_by_word": self.frequency,
+        }
+
     def guess(self, example: Example) -> float:
         counts = Counter(tokens(self._product(example)))
         damping = SATURATION * (1 - LENGTH_WEIGHT + LENGTH_WEIGHT * counts.total() / self.mean_length)
@@ -75,6 +84,10 @@ class Dictionary(TrainedFloor):
                 for value in values:
                     counts[_category(example), value_key(value)][name] += 1
         self.attribute_of = {key: max(sorted(names), key=names.__getitem__) for key, names in counts.items()}
+
+    def rule(self) -> dict[str, Any]:
+        names = ("category", "value", "attribute")
+        return {"values": [dict(zip(names, (*key, name), strict=True)) for key, name in self.attribute_of.items()]}
 
     def guess(self, example: Example) -> Values:
         assert isinstance(self.task.format, Attributes)

@@ -11,11 +11,11 @@ from transformers import AutoModelForSeq2SeqLM, GenerationConfig
 
 from datamodules.examples import Example
 from datamodules.task import Task
+from lit_modules.answer import Answer
 from lit_modules.baselines.finetuned import FineTuned
 from lit_modules.hardware import mixed_precision
 from lit_modules.objectives import token_weights
 from lit_modules.pretrained import Pretrained
-from lit_modules.system import Answer
 
 IGNORED = -100
 GENERATION_PACKS = 8

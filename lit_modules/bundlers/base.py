@@ -15,13 +15,13 @@ from datamodules.examples import Example
 from datamodules.sources.questions import WHOLE
 from datamodules.task import Task
 from datamodules.whole_catalogue import narrowed
+from lit_modules.answer import Answer
 from lit_modules.features import vectors as stored
 from lit_modules.features.slots import WIDTH, perceptron
 from lit_modules.features.vectors import ItemVectors, check_files, item_keys, load_weights, read_weights, vector_inputs
 from lit_modules.hardware import device_of
 from lit_modules.learner import Learner
 from lit_modules.settings import BundleModelSettings
-from lit_modules.system import Answer
 
 FILE = "model.safetensors"
 

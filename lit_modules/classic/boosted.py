@@ -26,6 +26,9 @@ class Boosted(TextEstimator):
                 f"most. Use --method linear or --method encoder for {self.only_task().name}."
             )
 
+    def loaders(self) -> set[str]:
+        return {"boosted"}
+
     def learn(self) -> None:
         task = self.only_task()
         self.model = self.new_model(self.schema)

@@ -11,6 +11,7 @@ from datamodules.examples import Example, Examples
 from datamodules.files.cache import built_once, cache_folder
 from datamodules.hashing import digest, digest_files
 from datamodules.task import Task
+from lit_modules.answer import Answer
 from lit_modules.baselines.floors import TrainedFloor
 from lit_modules.classic.schema import Schema
 from lit_modules.classic.scorer import LinearScorer
@@ -18,7 +19,6 @@ from lit_modules.classic.settings import LinearSettings
 from lit_modules.classic.spans import spans_of
 from lit_modules.classic.system import WEIGHTS, TextEstimator
 from lit_modules.classic.tagger import LinearTagger
-from lit_modules.system import Answer
 
 FLOOR_ROWS = 10_000
 """Where the run trains nothing, the floor learns from so many training rows at most."""
@@ -36,6 +36,9 @@ class Linear(TextEstimator):
     @property
     def chooses_on_validation(self) -> bool:
         return False
+
+    def loaders(self) -> set[str]:
+        return {"tagger" if spans_of(self.schema) else "linear"}
 
     def learn(self) -> None:
         self.model = self.new_model(self.schema)

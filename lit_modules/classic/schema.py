@@ -3,10 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from datamodules.errors import UserError
-from datamodules.settings import TaskSettings
+
+if TYPE_CHECKING:
+    from datamodules.settings import TaskSettings
 
 QUERY = re.compile(r"query|search|keyword|question", re.IGNORECASE)
 
@@ -19,7 +21,7 @@ class Schema(NamedTuple):
     """The attributes that a category's products may have."""
 
     @classmethod
-    def of(cls, task: TaskSettings) -> "Schema":
+    def of(cls, task: "TaskSettings") -> "Schema":
         if not task.prompt.fields:
             raise UserError("This method reads the fields that the prompt names, and it names none. Add one.")
         return cls(task.format.kind, task.format.labels, task.prompt.fields, task.format.by_category)

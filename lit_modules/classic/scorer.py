@@ -12,11 +12,11 @@ from scipy.special import log_softmax
 from datamodules.examples import Example
 from datamodules.hashing import stable_hash
 from datamodules.text import plain_words
+from lit_modules.answer import Answer
 from lit_modules.classic import svm
 from lit_modules.classic.features import Features, TextFeatures, shards
 from lit_modules.classic.schema import Schema, Sides
 from lit_modules.classic.targets import LabelTargets, targets_of
-from lit_modules.system import Answer
 
 TERM_SCALES = (1.0, 0.3, 0.05)
 """Shrinking the terms regularises them: words that tell a category well are mostly noise in a judgement."""

@@ -8,9 +8,9 @@ from datamodules.examples import Example
 from datamodules.formats.attributes import Attributes
 from datamodules.formats.tags import OUTSIDE, Tags
 from datamodules.text import TOKEN, flat_text, visible
+from lit_modules.answer import Answer
 from lit_modules.classic.crf import Span, tag_numbers
 from lit_modules.classic.schema import Schema
-from lit_modules.system import Answer
 
 PIECE = regex.compile(rf"{TOKEN.pattern}|\S", regex.V1)
 """A word or a sign. An attribute's value may end before a comma or a bracket that no space sets apart."""

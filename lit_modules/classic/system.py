@@ -12,25 +12,15 @@ from safetensors.numpy import load_file, save_file
 from datamodules.errors import UserError, first_line
 from datamodules.examples import Example
 from datamodules.files.cache import write_json
-from datamodules.formats import Label
 from datamodules.task import Task
+from lit_modules.answer import Answer
 from lit_modules.classic.schema import Schema
 from lit_modules.estimator import Estimator
 from lit_modules.settings import SystemSettings
-from lit_modules.system import Answer
+from lit_modules.standalone.predictor import describe
 
 WEIGHTS = "model.safetensors"
 SCHEMA = "text_config.json"
-USAGE = """## Use
-
-The model needs aislebench, and neither its run nor its data. A row has the fields {fields}.
-
-```python
-from {module} import {name}
-
-model = {name}.exported("path/to/this/folder")
-predictions = model.predict([{row}])
-```"""
 
 
 class TextModel(Protocol):
@@ -39,31 +29,6 @@ class TextModel(Protocol):
     def state(self) -> dict[str, np.ndarray]: ...
 
     def load_state(self, state: dict[str, np.ndarray]) -> None: ...
-
-
-class Exported:
-    """A model from `lightning export`, which answers plain rows."""
-
-    def __init__(self, schema: Schema, model: TextModel, folder: Path) -> None:
-        self.schema = schema
-        self.model = model
-        path = folder / "thresholds.json"
-        self.threshold = next(iter(json.loads(path.read_bytes()).values())) if path.exists() else None
-
-    def predict(self, rows: Sequence[Mapping[str, str]]) -> list[Any]:
-        examples = [Example("", "", "", self._fields(row), [], None) for row in rows]
-        return list(map(self._decided, self.model.answer(examples))) if examples else []
-
-    def _decided(self, answer: Answer) -> Any:
-        if not (self.threshold and answer.scores):
-            return answer.prediction
-        labels = Label(self.schema.labels, self.threshold["positive"])
-        return labels.decided(answer.prediction, answer.scores, self.threshold["log_odds"])
-
-    def _fields(self, row: Mapping[str, str]) -> dict[str, Any]:
-        if missing := [name for name in self.schema.fields if name not in row]:
-            raise UserError(f"A row lacks the field '{missing[0]}'. Give it, if only as an empty text.")
-        return {**row, "tokens": row[self.schema.fields[0]].split()} if self.schema.kind == "tags" else dict(row)
 
 
 class TextEstimator(Estimator):
@@ -89,30 +54,15 @@ class TextEstimator(Estimator):
         write_json(folder / SCHEMA, self.schema._asdict())
 
     def restore(self, folder: Path) -> None:
-        exported = self.exported(folder)
-        if exported.schema != self.schema:
-            raise UserError(f"{folder} was trained on other labels or fields. Use its own task, or train again.")
-        self.model = exported.model
+        model = self.new_model(self.schema)
+        try:
+            if Schema(**json.loads((folder / SCHEMA).read_bytes())) != self.schema:
+                raise UserError(f"{folder} was trained on other labels or fields. Use its own task, or train again.")
+            model.load_state(load_file(folder / WEIGHTS))
+        except (OSError, ValueError, TypeError, LookupError, SafetensorError) as error:
+            raise UserError(f"{folder} holds no whole model ({first_line(error)}). Train it again.") from error
+        self.model = model
 
     def export(self, folder: Path) -> None:
-        self.save(folder)
-
-    def usage(self) -> str:
-        return USAGE.format(
-            fields=", ".join(f"`{name}`" for name in self.schema.fields),
-            module=type(self).__module__,
-            name=type(self).__name__,
-            row=json.dumps(dict.fromkeys(self.schema.fields, "...")),
-        )
-
-    @classmethod
-    def exported(cls, folder: str | Path) -> Exported:
-        """Loads a checkpoint or an export."""
-        try:
-            schema = Schema(**json.loads(Path(folder, SCHEMA).read_bytes()))
-            model = cls.new_model(schema)
-            model.load_state(load_file(Path(folder, WEIGHTS)))
-        except (OSError, ValueError, TypeError, LookupError, SafetensorError) as error:
-            cause = first_line(error)
-            raise UserError(f"{folder} holds no whole {cls.__name__} model ({cause}). Train it again.") from error
-        return Exported(schema, model, Path(folder))
+        save_file(self.model.state(), folder / WEIGHTS)
+        describe(folder, self.loaders().pop(), self.schema)

@@ -11,12 +11,12 @@ from scipy import sparse
 
 from datamodules.examples import Example
 from datamodules.text import visible
+from lit_modules.answer import Answer
 from lit_modules.classic.crf import Crf
 from lit_modules.classic.features import shards
 from lit_modules.classic.schema import Schema
 from lit_modules.classic.spans import TagSpans
 from lit_modules.classic.tfidf import character_grams, hashed
-from lit_modules.system import Answer
 
 BUCKETS = 2**22
 MAX_WEIGHTS = 2**24

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import log_softmax
 
 from datamodules.examples import Example
+from lit_modules.answer import Answer
 from lit_modules.classic.schema import Schema
-from lit_modules.system import Answer
 
 MAX_SCORES = 20
 """A sample holds the log-probabilities of so many labels at most."""

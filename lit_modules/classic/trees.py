@@ -7,11 +7,11 @@ import lightgbm
 import numpy as np
 
 from datamodules.examples import Example
+from lit_modules.answer import Answer
 from lit_modules.classic.features import shards
 from lit_modules.classic.schema import Schema
 from lit_modules.classic.scorer import LinearScorer
 from lit_modules.classic.targets import LabelTargets
-from lit_modules.system import Answer
 
 PARAMETERS = {
     "learning_rate": 0.05,

@@ -10,14 +10,15 @@ from torch.nn import functional
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from datamodules.examples import Example, Examples
+from lit_modules.answer import Answer
 from lit_modules.classic.crf import Crf
 from lit_modules.classic.schema import Schema
 from lit_modules.classic.spans import TagSpans, spans_of
 from lit_modules.classic.tagger import LinearTagger
 from lit_modules.classic.targets import GradeTargets, LabelTargets
 from lit_modules.encoders.forward import Row
-from lit_modules.system import Answer
 
+HEAD_FILE = "head.safetensors"
 LINEAR_SHARE = 0.3
 SPAN_THRESHOLD = 0.5
 """It is higher than the linear tagger's, since a fine-tuned encoder is too sure of itself."""
@@ -99,7 +100,7 @@ class SpanHead(Head):
     usage = (
         "This model reads no prompt and writes nothing. Load it with `{loader}`. Give its tokenizer the words, each "
         "after a space, and any other fields as a second text. A word's scores are those of its first token. The "
-        "scores below also rest on a CRF and a linear tagger, which are in `head.safetensors`. `lightning predict` "
+        "scores below also rest on a CRF and a linear tagger, which are in `head.safetensors`. `predictor` "
         "uses them, and taking each word's best tag without them scores lower."
     )
 

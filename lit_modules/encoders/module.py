@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from datamodules.examples import Example
 from datamodules.module import Step
 from datamodules.task import Task
+from lit_modules.answer import Answer
 from lit_modules.baselines.finetuned import FineTuned
 from lit_modules.classic.schema import Schema
 from lit_modules.encoders.forward import Row, StockForward, fastest_forward
-from lit_modules.encoders.heads import head_for
+from lit_modules.encoders.heads import HEAD_FILE, head_for
 from lit_modules.encoders.inputs import RowTokenizer
 from lit_modules.encoders.recipes import open_settings
 from lit_modules.encoders.settings import EncoderSettings
 from lit_modules.hardware import dtype_of
 from lit_modules.pretrained import Pretrained
-from lit_modules.system import Answer
+from lit_modules.standalone.predictor import describe
 
-HEAD_FILE = "head.safetensors"
 TRANSITION_RATE = 2e-2
 """The rate of the CRF's transitions, which begin at 0 and must grow to several logits."""
 
@@ -129,6 +129,13 @@ class Encoder(FineTuned):
                 answers[number] = answer
             self.on_progress(len(found))
         return [answers[number] for number in range(len(examples))]
+
+    def export(self, folder: Path) -> None:
+        super().export(folder)
+        describe(folder, "encoder", self.schema, max_length=self.max_length)
+
+    def loaders(self) -> set[str]:
+        return {"encoder"}
 
     def usage(self) -> str:
         shown = " and ".join("; ".join(f"`{name}`" for name in names) for names in self.rows.segment_fields)

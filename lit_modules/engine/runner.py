@@ -13,11 +13,13 @@ from transformers import GenerationConfig
 
 from lit_modules.engine import attention
 from lit_modules.engine.attention import RowLayout, TreeLayout, UnsupportedAttention
+from lit_modules.engine.decoder import FusedDecoder, can_fuse
 from lit_modules.engine.kernels import without_cudnn_attention
 from lit_modules.engine.sizes import Sizes
 from lit_modules.engine.tree import Tokens, Tree, packs
 
 UNLIMITED = 2**31
+PROBE = [[11, 12, 13, 21, 22, 23, 24, 25], [11, 12, 13, 31, 32, 33]]
 
 
 class Runner:
@@ -27,6 +29,7 @@ class Runner:
         self.precision: Callable[[], AbstractContextManager] = nullcontext
         self.embed: Callable[[Tensor], Tensor] | None = None
         """Gives the embeddings of virtual tokens. The token -1 is its 0, -2 its 1, and so on."""
+        self.decoder: FusedDecoder | None = None
         self.token_bytes = 0
         """The size of one token's keys and values, if the model takes trees."""
         self.stock_attention = model.config._attn_implementation
@@ -70,6 +73,8 @@ class Runner:
     def logits(self, layout: TreeLayout | RowLayout, wanted: np.ndarray) -> Tensor:
         self.use_attention(ours=True)
         inputs = self.inputs(layout.tokens[None])
+        if self.decoder:
+            return self.decoder(inputs, layout, self.tensor(wanted))
         with self.precision():
             return self.model(
                 **inputs,
@@ -78,6 +83,19 @@ class Runner:
                 use_cache=False,
                 layout=layout,
             ).logits[0]
+
+    @torch.no_grad()
+    def fuse(self) -> None:
+        """Swaps in the fused decoder if it gives the stock logits. The model may then run nothing but trees."""
+        if self.decoder or self.obstacle or not can_fuse(self.model):
+            return
+        tree = Tree.of(PROBE)
+        stock = self.logits(TreeLayout(tree), tree.paths[1][-3:])
+        self.decoder = FusedDecoder(self.model)
+        if self._agree(self.logits(TreeLayout(tree), tree.paths[1][-3:]), stock):
+            self.decoder.pack()
+        else:
+            self.decoder = None
 
     def last_logits(self, sequences: Sequence[Tokens], counts: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
         """Pack by pack: some sequences' numbers, and the logits at their last `counts` tokens, end to end."""
@@ -129,8 +147,7 @@ class Runner:
         self.use_attention(ours=True)
         if self.model.config._attn_implementation != attention.NAME:
             return "the model's attention cannot be replaced"
-        sequences = [[11, 12, 13, 21, 22, 23, 24, 25], [11, 12, 13, 31, 32, 33]]
-        tree = Tree.of(sequences)
+        tree = Tree.of(PROBE)
         layout = TreeLayout(tree, keep=True)
         try:
             packed = self.logits(layout, tree.paths[1][-3:])
@@ -140,7 +157,7 @@ class Runner:
             return "the model's layers do not each attend once"
         if len({state.shape for state in layout.states}) > 1:
             return "the model's layers have keys of different sizes"
-        if not self._agree(packed, self._plain_logits(sequences[1:], [3])):
+        if not self._agree(packed, self._plain_logits(PROBE[1:], [3])):
             return "a tree gives other logits than a plain row"
         self.token_bytes = layout.kept()[:, :, 0].nbytes
         return None

@@ -177,6 +177,14 @@ class Backbone:
         (self._processor or self.tokenizer.stock).save_pretrained(folder)
 
     def for_prediction(self) -> None:
-        self.merge_adapter()
-        if self.adapted is None and self.runner.max_tree_length:  # Other models may read a layer's weight directly.
+        """In float32 the fused decoder takes a plain adapter as it is. Any other is merged first."""
+        only_trees = self.runner.max_tree_length >= self.tokenizer.max_length
+        if only_trees and self.model.dtype == torch.float32:
+            self.runner.fuse()
+        if not self.runner.decoder:
+            self.merge_adapter()
+        if only_trees:
+            self.runner.fuse()
+        # Other models may read a layer's weight directly.
+        if self.adapted is None and self.runner.max_tree_length and not self.runner.decoder:
             prepack(self.model)

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_modules.engine.projection import Projection, is_plain_lora
+from lit_modules.fused import prepacks
+
 
 class LowRank(torch.autograd.Function):
     """`x·Wᵀ + (dropped·Aᵀ)·Bᵀ`, with each sum done inside a matrix product.
@@ -55,32 +58,14 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
 
 def fuse_adapter(model: nn.Module) -> None:
     """Applies to plain LoRA on unquantised, frozen layers. Any other layer keeps PEFT's way."""
-    from peft.tuners import lora
-
-    layer: Any
-    for layer in model.modules():
-        if type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear and not layer.lora_variant:
-            biases = (layer.base_layer.bias, layer.lora_B["default"].bias)
-            if biases[1] is None and not (biases[0] is not None and biases[0].requires_grad):
-                layer.forward = partial(_adapted, layer)
-
-
-def _prepacked(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    for layer in filter(is_plain_lora, model.modules()):
+        vars(layer)["forward"] = partial(_adapted, layer)
 
 
 def prepack(model: nn.Module) -> None:
-    """Lay bfloat16 weights out once as the CPU's kernel wants them. The model can then only predict."""
-    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
-        return
-    layer: Any
+    """Lays bfloat16 weights out once as the CPU's kernel wants them. The model can then only predict."""
     for layer in model.modules():
-        if (
-            type(layer) is nn.Linear
-            and layer.weight.numel()
-            and layer.weight.is_cpu
-            and layer.weight.dtype == torch.bfloat16
-        ):
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
-            vars(layer)["forward"] = partial(_prepacked, weight, layer.bias)
-            layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
+        if type(layer) is nn.Linear and layer.weight.numel() and prepacks(layer.weight.detach()):
+            fused = Projection(layer)
+            fused.pack()
+            vars(layer)["forward"] = fused

@@ -15,6 +15,7 @@ from datamodules.prompts import Prompt
 from datamodules.settings import TaskSettings
 from datamodules.task import Task
 from datamodules.whole_catalogue import is_unlisted, with_target
+from lit_modules.answer import Answer
 from lit_modules.backends.server import Server
 from lit_modules.engine import plain
 from lit_modules.engine.encode import Encoded, PromptTokenizer
@@ -31,7 +32,7 @@ from lit_modules.objectives import token_weights
 from lit_modules.pretrained import Pretrained
 from lit_modules.recommenders.first_stage import FirstStage
 from lit_modules.settings import EngineSettings, LanguageModelSettings, SystemSettings
-from lit_modules.system import Answer, Progress
+from lit_modules.system import Progress
 
 PHOTO_PROMPTS = 24
 """At most so many prompts have their photos' embeddings in memory at once."""
@@ -152,7 +153,7 @@ class LanguageModel(Learner):
     def optimize_for_inference(self) -> None:
         if not self.server:
             self.to(device_of(self.settings))  # A Trainer leaves the adapter on the CPU, away from its base.
-            self.backbone.for_prediction()
+            self.eval().backbone.for_prediction()
 
     def limit(self, task: Task, example: Example) -> int:
         """The most tokens that an answer may take. The longest legal answer always fits."""

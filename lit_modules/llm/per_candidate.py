@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.errors import UserError
 from datamodules.examples import Example
 from datamodules.settings import TaskSettings
 from datamodules.task import Task
 from datamodules.whole_catalogue import is_unlisted, with_candidates
+from lit_modules.answer import Answer
 from lit_modules.engine.encode import Encoded
 from lit_modules.engine.tree import shared_length
 from lit_modules.llm.hybrid import HybridModel
@@ -24,7 +24,6 @@ from lit_modules.objectives import candidate_loss
 from lit_modules.recommenders.recommender import has_ranker
 from lit_modules.recommenders.settings import PerCandidateSettings
 from lit_modules.settings import SystemSettings
-from lit_modules.system import Answer
 
 START = "start_scores"
 """The field that holds, for each candidate, the score to which the model's own is added."""
@@ -97,14 +96,6 @@ class PerCandidate(HybridModel):
         self.has_start = has_ranker(folder)
         if self.has_start:
             self.first_stage(self.task).restore(folder)
-
-    def export(self, folder: Path) -> None:
-        if self.has_start:
-            raise UserError(
-                f"'{self.name}' adds its score to that of `boosted`, so the model cannot be exported alone. "
-                "Use `lightning predict` with it, or train with --set start_from=null."
-            )
-        super().export(folder)
 
     @cached_property
     def _training_ids(self) -> set[str]:

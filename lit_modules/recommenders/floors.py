@@ -10,6 +10,7 @@ from datamodules.examples import Example
 from datamodules.hashing import digest
 from datamodules.settings import ITEM_KINDS
 from datamodules.task import Task
+from lit_modules.answer import Answer
 from lit_modules.baselines.floors import TrainedFloor
 from lit_modules.baselines.item_floors import ItemFloor, Offered
 from lit_modules.recommenders.first_stage import FirstStage
@@ -18,7 +19,6 @@ from lit_modules.recommenders.linear_model import MAX_QUESTIONS
 from lit_modules.recommenders.questions import Question
 from lit_modules.recommenders.recommender import Recommender
 from lit_modules.recommenders.settings import BoostedFloorSettings
-from lit_modules.system import Answer
 
 
 class BuyAgain(ItemFloor):

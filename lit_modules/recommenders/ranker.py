@@ -7,10 +7,10 @@ from typing import Any
 from datamodules.examples import Example
 from datamodules.settings import ITEM_KINDS
 from datamodules.task import Task
+from lit_modules.answer import Answer
 from lit_modules.estimator import Estimator
 from lit_modules.recommenders import related
 from lit_modules.recommenders.recommender import Recommender
-from lit_modules.system import Answer
 
 
 class Ranker(Estimator):

@@ -17,9 +17,9 @@ from datamodules.examples import Example
 from datamodules.purchases import Purchases
 from datamodules.task import Task
 from datamodules.whole_catalogue import TOP, with_candidates
+from lit_modules.answer import Answer
 from lit_modules.recommenders.evidence import blocks
 from lit_modules.recommenders.questions import Question, about_whole_orders, questions_of
-from lit_modules.system import Answer
 
 FILE = "ranker_config.json"
 Features = TypeVar("Features")

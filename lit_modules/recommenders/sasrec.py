@@ -14,6 +14,7 @@ from datamodules.examples import Example
 from datamodules.purchases import Purchases
 from datamodules.task import Task
 from datamodules.whole_catalogue import narrowed
+from lit_modules.answer import Answer
 from lit_modules.features.vectors import item_keys, load_weights, read_weights
 from lit_modules.hardware import device_of
 from lit_modules.learner import Learner
@@ -21,7 +22,6 @@ from lit_modules.recommenders import related
 from lit_modules.recommenders.evidence import blocks
 from lit_modules.recommenders.sasrec_network import CatalogueCrossEntropy, SasRecNetwork
 from lit_modules.recommenders.settings import SasRecSettings
-from lit_modules.system import Answer
 
 FILE = "model.safetensors"
 KEYS = "items.safetensors"

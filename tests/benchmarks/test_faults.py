@@ -118,20 +118,25 @@ def test_killed_at_random_moments_the_same_command_gives_the_same_result(phase, 
     process.join()
     assert process.exitcode == 0, Path("whole/log").read_text()
     chance, killed = random.Random(0), 0
-    for folder in map(str, range(KILLS)):
+    for folder in map(str, range(KILLS + 6)):
+        if killed == KILLS:
+            break
         process = start(folder, command.split(), prelude)
         wait_for(folder, opening, process)
         time.sleep(chance.uniform(0, length))
         process.kill()
         process.join()
-        killed += process.exitcode == -signal.SIGKILL
+        if process.exitcode != -signal.SIGKILL:  # The first run was slower, since it filled the cache.
+            length /= 2
+            continue
+        killed += 1
         done = {path: path.stat().st_mtime_ns for path in Path(folder).glob(finished) if "/." not in str(path)}
         could_resume = any(Path(folder).glob("checkpoints/[!.]*.resume")) and not done
         assert finish(folder, command.split(), prelude) == 0, Path(folder, "log").read_text()
         assert samples(folder) == samples("whole")
         assert {path: path.stat().st_mtime_ns for path in done} == done
         assert not (could_resume and phase == "training") or "Going on from step" in Path(folder, "log").read_text()
-    assert killed >= KILLS // 2
+    assert killed == KILLS
 
 
 @pytest.mark.parametrize("most_bytes", [1_000, 30_000, 200_000])

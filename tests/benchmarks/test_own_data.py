@@ -36,9 +36,7 @@ def pairs():
     rows.to_csv("pairs.csv", index=False)
     rows[["query", "title"]][:5].to_csv("new.csv", index=False)
     kinds = np.where(products["product_title"].str.contains(" for "), "Accessory", "Main")
-    pd.DataFrame({"Product name": products["product_title"], "Category": kinds})[:100].to_csv(
-        "products.csv", index=False
-    )
+    pd.DataFrame({"title": products["product_title"], "category": kinds})[:300].to_csv("products.csv", index=False)
     Path("shop.yaml").write_text("".join(blocks("yaml")))
     return rows
 
@@ -49,33 +47,38 @@ def answers(run, decoding):
 
 def test_the_walk_through(cli, pairs):
     """With AISLEBENCH_PROGRAM set, its commands go to that installed program."""
-    pairs[["query", "title"]].assign(prediction=pairs["label"].str.lower()).to_csv("ours.csv", index=False)
-    outputs = {}
+    pd.read_csv("products.csv")[["title"]].assign(prediction="main").to_csv("ours.csv", index=False)
+    outputs = []
     for line in "".join(blocks("sh")).splitlines():
-        words = shlex.split(line)[1:] + ["--profile", "smoke"] * (line.split()[1] in ("run", "data"))
+        words = shlex.split(line)[1:] + ["--profile", "smoke"] * (line.split()[1] in ("run", "data", "choose"))
         if program := os.environ.get("AISLEBENCH_PROGRAM"):
             done = subprocess.run([program, *words], capture_output=True, text=True)
             status, output, error = done.returncode, done.stdout, done.stderr
         else:
             status, output, error = cli(*words)
         assert status == 0, error
-        outputs[line.split()[-1]] = output
-    assert re.search(r"predictions +1\.000", outputs["runs/ours"])
-    assert re.search(r"-[01]\.\d+ \[.*(worse|cannot tell)", outputs["report.html"])
-    assert "bert" in outputs["category"]
-    rows = list(csv.DictReader(Path("labelled.csv").read_text().splitlines()))
+        outputs.append(output.strip())
+    assert outputs[0].startswith("Ship linear. ")
+    assert outputs[3].startswith("Replace ours.csv with linear. ")
+    assert "bert" in outputs[-1]
+    rows = list(csv.DictReader(Path("sorted.csv").read_text().splitlines()))
     assert [row["title"] for row in rows] == list(pairs["title"][:5])
-    assert all(row["prediction"][0] in "ESCI" and 0.25 <= float(row["confidence"]) <= 1 for row in rows)
+    assert all((row["prediction"] == "Accessory") == (" for " in row["title"]) for row in rows)
+    assert all(0.5 <= float(row["confidence"]) <= 1 for row in rows)
     assert "micro_f1" in Path("model/README.md").read_text()
     assert str(Path.cwd()) not in Path("model/README.md").read_text()
 
+
+def test_the_shortlist_picks_on_validation(cli, pairs):
+    words = ("--task", "esci", "--data", "pairs.csv", "--profile", "smoke", "--out", "runs/shortlist")
+    output = cli("run", "study", "shortlist", *words)[1]
     cells = json.loads(Path("runs/shortlist/study.json").read_text())["cells"]
     runs = [json.loads(Path("runs/shortlist", cell["run"], "results.json").read_text()) for cell in cells]
     scores = [run["results"][0]["metrics"]["micro_f1"]["value"] for run in runs[:2]]
     best = scores.index(max(scores))
     assert cells[2]["label"] == f"winner: {cells[best]['label']}"
     assert runs[2]["results"][0]["checkpoint"] == runs[best]["results"][0]["checkpoint"]
-    assert cells[2]["run"] in outputs["runs/shortlist"]
+    assert cells[2]["run"] in output
     groups = [
         {
             json.loads(line)["group"]
@@ -88,15 +91,17 @@ def test_the_walk_through(cli, pairs):
 
 def test_a_task_of_ones_own_joins_mixes_and_merges(pairs):
     def cells(study):
-        request = Request.of(config="shop.yaml", task="esci,queryner,category", profile="smoke")
+        request = Request.of(config="shop.yaml", task="esci,queryner,department", profile="smoke")
         return {(cell.merge, *cell.settings.task) for cell in plan(study, request, 1)}
 
-    assert {("mean", "esci", "category"), ("mean", "queryner", "category"), (None, "category")} <= cells("merge-pairs")
-    assert ("tuned", "esci", "queryner", "category") in cells("merge-all")
-    table = benchmarks.study("merge-pairs", config="shop.yaml", task="esci,category", profile="smoke", limit=2)
-    assert [entry.label for entry in table["merge-pairs"].headlines("category")][:2] == [
+    assert {("mean", "esci", "department"), ("mean", "queryner", "department"), (None, "department")} <= cells(
+        "merge-pairs"
+    )
+    assert ("tuned", "esci", "queryner", "department") in cells("merge-all")
+    table = benchmarks.study("merge-pairs", config="shop.yaml", task="esci,department", profile="smoke", limit=2)
+    assert [entry.label for entry in table["merge-pairs"].headlines("department")][:2] == [
         "specialist",
-        "mean of esci+category",
+        "mean of esci+department",
     ]
 
 
@@ -185,7 +190,7 @@ def test_what_can_and_cannot_be_exported(smoke):
     assert AutoModelForSequenceClassification.from_pretrained(folder).config.id2label[0] == "Exact"
     with pytest.raises(UserError, match="already holds"):
         benchmarks.export(smoke(method="bert"), "bert")
-    with pytest.raises(UserError, match="needs its feature tokens"):
+    with pytest.raises(UserError, match="needs its items' features"):
         benchmarks.export(smoke("bundles", limit=1), "hybrid")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -257,6 +258,7 @@ def test_a_card_cannot_name_code(smoke):
 def test_a_dry_run_writes_nothing(cli):
     status, output, _ = cli("run", "benchmark", "--task", "esci", "--profile", "smoke", "--dry-run")
     assert (status, "Would write runs/esci-lora-" in output, list(Path().iterdir())) == (0, True, [])
+    assert re.search(r"Time: about \d+ seconds", output)
 
 
 LOCAL_METRIC = """

@@ -21,7 +21,6 @@ from benchmarks.runs.thresholds import best_threshold
 from benchmarks.scoring.metrics.grades import ReciprocalRank
 from datamodules.demo import demo_shop
 from datamodules.formats import Attributes, Labels
-from lit_modules.classic.linear import Linear
 from lit_modules.engine.grammar import trie_of
 
 TASKS = ["relevance", "categories", "matching", "attributes"]
@@ -347,12 +346,12 @@ def test_floors_on_real_tables(shared, task, name, floor, documented):
     assert next(iter(values(run).values())) == pytest.approx(documented, abs=0.01)
 
 
-def test_an_export_keeps_the_threshold(smoke):
+def test_an_export_keeps_the_threshold(smoke, exported_answers):
     run = smoke("matching", method="linear", train_size=24, validation_size=90, limit="all", floors=[])
     samples = answers(run)
     assert any(max(sample["scores"], key=sample["scores"].get) != sample["prediction"] for sample in samples)
-    model = Linear.exported(benchmarks.export(run, "model"))
-    assert model.predict([sample["inputs"] for sample in samples]) == [sample["prediction"] for sample in samples]
+    benchmarks.export(run, "model")
+    assert exported_answers([sample["inputs"] for sample in samples]) == [sample["prediction"] for sample in samples]
 
 
 def test_they_join_the_built_in_studies():

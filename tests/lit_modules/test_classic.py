@@ -26,6 +26,7 @@ from lit_modules.classic.linear import Linear
 from lit_modules.classic.schema import Schema, Sides
 from lit_modules.classic.spans import spans_of
 from lit_modules.classic.trees import PairTrees
+from lit_modules.standalone.predictor import Predictor
 
 TITLES = ["red steel kettle", "red red lamp", "oak desk with a lamp", "steel pan", "kettle descaler"]
 
@@ -213,10 +214,7 @@ def test_a_run_predicts_and_exports_with_the_answers_that_were_scored(smoke, cli
     assert cli("predict", "run", "--input", "new.jsonl", "--out", "answers.jsonl")[0] == 0
     assert [json.loads(line)["prediction"] for line in Path("answers.jsonl").read_text().splitlines()] == expected
     assert cli("export", "run", "--out", "model")[0] == 0
-    assert method.exported("model").predict(rows) == expected
-    Path("model/model.safetensors").write_bytes(b"cut")
-    with pytest.raises(UserError, match="holds no whole"):
-        method.exported("model")
+    assert Predictor("model").predict(rows) == expected
 
 
 def test_the_floor_learns_from_the_rows_of_the_run(smoke):

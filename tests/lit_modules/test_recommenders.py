@@ -259,7 +259,7 @@ def test_per_candidate_starts_from_boosted_and_is_tested_against_it(smoke):
     for total, first, second in zip(samples(results, "per-candidate"), start, added, strict=True):
         summed = torch.tensor([first["scores"][id_] + second.scores[id_] for id_ in total["scores"]])
         assert list(total["scores"].values()) == pytest.approx(summed.log_softmax(0).tolist(), abs=1e-4)
-    with pytest.raises(UserError, match="start_from=null"):
+    with pytest.raises(UserError, match="needs its items' features"):
         benchmarks.export(results, "exported")
 
 

@@ -2,16 +2,22 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.config import Request, resolve
 from benchmarks.speed.breakdown import breakdown
 from benchmarks.speed.ceiling import Operations
 from benchmarks.speed.shape import LLAMA_2_7B, Race
+from lit_modules.engine.attention import TreeLayout
+from lit_modules.engine.decoder import FAMILIES
+from lit_modules.engine.runner import Runner
 from lit_modules.engine.sizes import activation_bytes, fitted
+from lit_modules.engine.tree import Tree
+from lit_modules.fused import can_pack
 from lit_modules.llm.linear import fuse_adapter, prepack
 from lit_modules.quantization import bitsandbytes
 from lit_modules.settings import EngineSettings
@@ -41,10 +47,12 @@ def test_fused_lora_gives_pefts_loss_and_gradients(dropout):
 
 
 @torch.no_grad()
-def test_prepacked_weights_give_the_same_logits_also_when_tied():
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        pytest.skip("this CPU has no bfloat16 kernels")
-    model = LlamaForCausalLM(LlamaConfig(**SMALL, tie_word_embeddings=True)).bfloat16()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_prepacked_weights_give_the_same_logits_also_when_tied(dtype, monkeypatch):
+    monkeypatch.setattr("lit_modules.llm.linear.prepacks", can_pack)
+    if not can_pack(torch.zeros(1, dtype=dtype)):
+        pytest.skip("this CPU has no such kernels")
+    model = LlamaForCausalLM(LlamaConfig(**SMALL, tie_word_embeddings=True)).to(dtype)
     before = model(IDS).logits
     prepack(model)
     prepack(model)
@@ -60,14 +68,61 @@ def test_sizes_follow_free_memory_unless_they_were_set():
     assert fitted(EngineSettings(pack_tokens=100), 2**36, each, 1)[0].pack_tokens == 100
 
 
-def test_operations_are_counted_as_torch_counts_them():
+@pytest.mark.parametrize("fused", [False, True])
+def test_operations_are_counted_as_torch_counts_them(fused, monkeypatch):
     from torch.utils.flop_counter import FlopCounterMode
 
-    model = LlamaForCausalLM(LlamaConfig(**SMALL)).requires_grad_(False)
-    ours = Operations(model)
+    runner = Runner(LlamaForCausalLM(LlamaConfig(**SMALL)).requires_grad_(False), EngineSettings())
+    if fused:
+        monkeypatch.setattr(
+            "lit_modules.engine.projection.can_pack", lambda weight: False
+        )  # torch counts no packed product.
+        runner.fuse()
+    ours = Operations(runner)
     with FlopCounterMode(display=False) as theirs:
-        model(input_ids=IDS, logits_to_keep=torch.arange(3))
-    assert ours.total == theirs.get_flop_counts()["Global"][torch.ops.aten.mm]
+        runner.logits(TreeLayout(Tree.of(IDS.tolist())), np.arange(3))
+    counts = theirs.get_flop_counts()["Global"]
+    assert ours.total == counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("layout", ["stock", "packed", "halves"])
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_the_fused_decoder_gives_plain_logits_with_one_copy_of_the_weights(family, layout, adapted, monkeypatch):
+    if layout == "stock":
+        monkeypatch.setattr("lit_modules.engine.projection.can_pack", lambda weight: False)
+    elif not can_pack(torch.zeros(1)):
+        pytest.skip("this CPU has no such kernels")
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SMALL, num_key_value_heads=2)).eval()
+    for weight in model.parameters():  # Norms start at 1 and biases at 0, which would hide a missing one.
+        weight.add_(torch.randn_like(weight) * 0.1)
+    if layout == "halves":
+        model.bfloat16().float()
+    if adapted:
+        bitsandbytes()
+        targets = ["q_proj", "v_proj", "down_proj"]
+        get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=targets, init_lora_weights=False))
+    expected = model(IDS).logits[:, -4:].flatten(0, 1)
+    runner = Runner(model, EngineSettings())
+    runner.fuse()
+    ((_, logits),) = runner.last_logits(IDS.tolist(), [4, 4])
+    torch.testing.assert_close(logits, expected, atol=2e-5, rtol=1e-4)
+    stock = model.model.layers[0].self_attn.q_proj.weight
+    fused = runner.decoder.layers[0].query_key_value
+    assert stock.data_ptr() == fused.weight.data_ptr() if layout == "stock" else not stock.numel()
+    assert (fused._halves is not None) == (layout == "halves")
+
+
+def test_a_model_whose_blocks_differ_keeps_them():
+    model = LlamaForCausalLM(LlamaConfig(**SMALL, initializer_range=0.2)).eval()
+    model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    expected = model(IDS).logits[:, -1]
+    runner = Runner(model, EngineSettings())
+    runner.fuse()
+    assert runner.decoder is None
+    torch.testing.assert_close(next(runner.last_logits(IDS.tolist(), [1, 1]))[1], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_race_without_a_download_agrees_with_plain_transformers():
