@@ -18,7 +18,7 @@ kinds:
     metrics: [f1, precision, recall, invented_values]
     floors: [dictionary, linear]
   tags: {metrics: [f1, precision, recall], floors: [frequent-tag, linear]}
-  text: {metrics: [rouge1, rougeL], floors: [copy-input, constant], max_new_tokens: 128}
+  text: {metrics: [rouge1, rougeL], floors: [copy-input, constant], max_new_tokens: 128, no_repeat: 4}
 
 # What `choose` races on each kind of answer, cheapest first. The floors go before them.
 contenders:
@@ -218,6 +218,21 @@ tasks:
   amazon_beauty: {<<: *rerank, about: "Amazon 2014: Beauty.", dataset: Beauty}
   amazon_toys: {<<: *rerank, about: "Amazon 2014: Toys and Games.", dataset: Toys_and_Games}
 
+  token-control:
+    <<: *bundles
+    about: Invented bundles in which only an item's vectors tell what goes with it. For the study `controls`.
+    source: datamodules.sources.controls:ControlBundles
+    candidates: 4
+    negatives: uniform
+    floors: [tf-idf, blind-title]
+  photo-control:
+    <<: *rerank
+    about: Invented purchases in which only the photos tell what comes next. For the study `controls`.
+    source: datamodules.sources.controls:ControlHistories
+    candidates: 4
+    metrics: [recall@1]
+    floors: [tf-idf, blind-title]
+
 methods:
   lora:
     about: Train a LoRA adapter on a causal language model.
@@ -369,6 +384,7 @@ profiles:
       pog_dense: *smoke-bundles
       spotify: *smoke-bundles
       spotify_sparse: *smoke-bundles
+      token-control: *smoke-bundles
       rerank: &smoke-rerank
         model: random:llava
         limit: 4
@@ -381,6 +397,7 @@ profiles:
       amazon_clothing: *smoke-rerank
       amazon_beauty: *smoke-rerank
       amazon_toys: *smoke-rerank
+      photo-control: *smoke-rerank
     methods:
       bert: {model: "random:bert"}
       encoder: {model: "random:bert", learning_rate: 1.0e-3}
@@ -417,6 +434,7 @@ profiles:
       pog_dense: *quick-bundles
       spotify: *quick-bundles
       spotify_sparse: *quick-bundles
+      token-control: *quick-bundles
       rerank: &quick-rerank
         model: &small-vision HuggingFaceTB/SmolVLM-256M-Instruct
         train_size: 1024
@@ -431,8 +449,9 @@ profiles:
       amazon_clothing: *quick-rerank
       amazon_beauty: *quick-rerank
       amazon_toys: *quick-rerank
+      photo-control: *quick-rerank
     methods:
-      bundle-llm: &quick-hybrid {epochs: 1, learning_rate: 5.0e-4, fusion: {learning_rate: 2.0e-3, examples: 512}}
+      bundle-llm: &quick-hybrid {epochs: 1, learning_rate: 5.0e-4, fusion: {learning_rate: 2.0e-3, examples: 512, init_scale: 6}}
       per-candidate: *quick-hybrid
       per-candidate-vst: {<<: *quick-hybrid, summaries: {model: *small-vision}}
       clhe: &quick-bundler {validation_size: 1000, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: [1.0e-5]}}
@@ -460,6 +479,7 @@ profiles:
     model: meta-llama/Llama-2-7b-hf
     data: official
     shots_by: seeded
+    no_repeat: null
     needs_gpu: true
     load_in_8bit: true
     dtype: bfloat16
@@ -484,6 +504,7 @@ profiles:
           graph: {learning_rate: 1.0e-3, most_steps: null, epochs: 1000, patience: 10}
       pog: *paper-bundles
       pog_dense: *paper-bundles
+      token-control: *paper-bundles
       spotify: &paper-playlists {<<: *paper-bundles, methods: {clhe: {epochs: 100}}}
       spotify_sparse: *paper-playlists
       rerank: &paper-rerank {model: llava-hf/llava-1.5-7b-hf, load_in_8bit: false, max_length: 4096,
@@ -492,6 +513,7 @@ profiles:
       amazon_clothing: *paper-rerank
       amazon_beauty: *paper-rerank
       amazon_toys: *paper-rerank
+      photo-control: *paper-rerank
     methods:
       bundle-llm: &paper-hybrid
         train_size: 1024
@@ -541,6 +563,7 @@ profiles:
       bundles: &full-bundles {method: per-candidate}
       pog: *full-bundles
       pog_dense: *full-bundles
+      token-control: *full-bundles
       spotify: *full-bundles
       spotify_sparse: *full-bundles
       rerank: &full-rerank
@@ -553,8 +576,11 @@ profiles:
       amazon_clothing: *full-rerank
       amazon_beauty: *full-rerank
       amazon_toys: *full-rerank
+      photo-control: *full-rerank
     methods:
-      per-candidate-vst: {summaries: {model: *full-vision}}
+      bundle-llm: &full-hybrid {fusion: {init_scale: 6}}
+      per-candidate: *full-hybrid
+      per-candidate-vst: {<<: *full-hybrid, summaries: {model: *full-vision}}
       linear: *every-row
       boosted: *every-row
       sasrec: {<<: [*every-row, *sasrec], patience: null}
@@ -604,6 +630,34 @@ studies:
     grids:
       - {task: "esci,queryner,amasum,descriptions", merge: [mean, factor-mean, ties, dare, svd, tuned]}
       - {task: "esci,queryner,amasum,descriptions"}
+
+  controls:
+    about: Can your model learn from each mechanism at all? Each follows its ablation, on a set that only it can solve.
+    settings: {validation_size: 0}
+    grids:
+      - &token-control
+        task: token-control
+        method: per-candidate
+        label: text only
+        stages: [[text]]
+        train_size: 320
+        limit: 200
+        start_from: null
+        fusion.affinity: false
+      - &fused-control {<<: *token-control, label: media token, stages: [[text, fusion]], fusion.modalities: [[text, media]]}
+      - {<<: *fused-control, label: ui token, fusion.modalities: [[text, ui]]}
+      - {<<: *fused-control, label: bi token, fusion.modalities: [[text, bi]]}
+      - &lettered-control {task: token-control, method: bundle-llm, label: first stage, stages: [[text]], train_size: 320, limit: 200}
+      - {<<: *lettered-control, label: both stages, stages: [[text, fusion]]}
+      - &photo-control
+        task: photo-control
+        method: [title-only, vst]
+        label: untuned
+        limit: 60
+        max_new_tokens: 32
+        summaries.question: What colour is the product in this image?
+      - &tuned-control {<<: *photo-control, method: lora, label: on titles, train_size: 160, epochs: 1}
+      - {<<: *tuned-control, label: on titles and summaries, prompt.item: "({title}, {summary})"}
 
   # A cell that names no method runs the task's default: bundle-llm, or per-candidate in `quick`.
   bundle-main:

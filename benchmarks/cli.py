@@ -57,6 +57,8 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
         "choices": ["all", "first"],
         "help": "test all pairs (the default), or each against the first",
     },
+    "--ratings": {"action": "append", "metavar": "FILE", "help": "choices saved by the report's blind mode"},
+    "--judge": {"metavar": "ENDPOINT", "help": "a server that is to say which of two texts is better"},
     "--weights": {"metavar": "W,W...", "help": "one per adapter (default: equal, summing to 1)"},
     "--rank": {"metavar": "N", "help": "reduce the result to this rank by SVD"},
     "--density": {"metavar": "D", "help": "the share that ties and dare keep (default: 0.5)"},
@@ -81,7 +83,7 @@ COMMANDS = {
     "compare": (
         "compare",
         "one table of runs, with paired tests",
-        "runs --html --format --against --config --set --force",
+        "runs --html --format --against --ratings --judge --model --limit --dry-run --config --set --force",
     ),
     "merge": (
         "merge",
@@ -109,6 +111,9 @@ OVERRIDES: dict[tuple[str, str], dict[str, Any]] = {
     ("choose", "--devices"): {"help": "contenders to run side by side (default: one to a GPU)"},
     ("export", "--format"): {"choices": ["native", "onnx"], "help": "onnx adds an ONNX graph of an encoder"},
     ("choose", "--predictions"): {"help": "your present system's answers to the test rows"},
+    ("compare", "--model"): {"metavar": "NAME", "help": "the judge's model"},
+    ("compare", "--limit"): {"help": "the examples to judge for each pair (default: 200)"},
+    ("compare", "--dry-run"): {"help": "count the judge's requests, and send none"},
     ("merge", "--task"): {"help": "for tuned: the tasks to fit on (default: the adapters')"},
     ("predict", "--out"): {"required": True, "metavar": "FILE", "help": "a .csv, .tsv or .jsonl file to write"},
     ("predict", "--task"): {"metavar": "T", "help": "which of the run's tasks, if it has several"},

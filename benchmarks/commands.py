@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lit_modules.system import System
 
 Place = str | Path
+JUDGE_KEYS = ("model", "limit", "endpoints", "requests")
 
 
 def _several(places: Any) -> list[Any]:
@@ -213,19 +214,35 @@ def compare(
     format: str = "table",
     against: str = "all",
     force: bool = False,
+    ratings: Any = (),
+    judge: str | None = None,
+    dry_run: bool = False,
     **settings: Any,
 ) -> "Comparison":
-    """One table of runs or studies, with paired tests. `settings` may give `prices` and `metrics`."""
+    """One table of runs or studies, with paired tests. `settings` may give `prices` and `metrics`.
+
+    Written text also gets win rates: from the files `ratings` of the report's blind mode, or from the server `judge`.
+    """
     from benchmarks.report import tables
     from benchmarks.scoring.compare import compare_runs
 
     if format not in (formats := ["table", *tables.FORMATS]):
         raise unknown("format", format, formats)
-    request = Request.of(**settings).only("compare", "metrics", "prices")
+    request = Request.of(**settings).only("compare", "metrics", "prices", *(JUDGE_KEYS if judge else ()))
+    if dry_run and not judge:
+        raise UserError("--dry-run counts the requests of --judge. Name a judge, or leave it out.")
     _check_page(html, force)
     given = request.chosen("prices")
     prices = validated(Prices, given, "prices.") if given else None
     comparison = compare_runs(_several(runs), against, _metric_changes(request, "metrics"))
+    if ratings or judge:
+        from benchmarks.judging.verdicts import Judging
+
+        judging = Judging(comparison, _several(ratings), judge, request)
+        if dry_run:
+            show(judging.plan())
+            return comparison
+        comparison = judging.judged()
     if format == "table":
         show(*tables.for_terminal(comparison, prices))
     else:

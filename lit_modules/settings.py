@@ -230,6 +230,8 @@ class FusionSettings(Section):
     """There is one token per item, or one per modality after its name."""
     separator: Literal["none", "text", "soft"] = "soft"
     affinity: bool = False
+    init_scale: PositiveFloat = 1.0
+    """How far apart the items' tokens start. At 1, their differences are a sixth of a word's embedding."""
     epochs: PositiveInt | None = None
     learning_rate: PositiveFloat | None = None
     examples: PositiveInt | None = None

@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader
 from plotly.offline import get_plotlyjs
 
+from benchmarks.judging.outputs import fingerprint, text_tables, written
 from benchmarks.report.charts import overall_charts, task_charts
 from benchmarks.report.choice import choice_charts, race_sheet
 from benchmarks.report.tables import task_sheets
@@ -17,9 +18,10 @@ from benchmarks.settings import Prices
 from datamodules.files.cache import write_text
 from datamodules.files.outputs import in_the_way
 from datamodules.formats.items import picks
-from datamodules.hashing import stable_hash
+from datamodules.hashing import digest, stable_hash
 
 MAX_EXAMPLES = 2000
+MAX_RATED = 300
 LONGEST_TEXT = 600
 """Per task. They keep the page at a size that a browser opens at once."""
 
@@ -96,6 +98,23 @@ def _gallery(comparison: Comparison, task: str) -> list[dict[str, Any]]:
     return list(questions.values())
 
 
+def _blind(comparison: Comparison, task: str) -> dict[str, Any] | None:
+    """Texts are rated whole, so they are not cut."""
+    if task not in text_tables(comparison):
+        return None
+    rows = [
+        {
+            "id": row.id,
+            "input": row.input,
+            "outputs": list(row.outputs.values()),
+            "marks": list(map(fingerprint, row.outputs.values())),
+        }
+        for row in written(comparison, task)[:MAX_RATED]
+    ]
+    systems = [entry.label for entry in comparison.headlines(task)]
+    return {"task": task, "systems": systems, "rows": rows, "key": digest([systems, rows])}
+
+
 def check_page(path: Path, force: bool) -> None:
     """Refuses to replace a file that is not a report. A report says so in its title."""
     if path.exists() and not force:
@@ -113,6 +132,7 @@ def write_page(comparison: Comparison, path: Path, prices: Prices | None) -> Non
                 name: json.loads(figure.to_json()) for name, figure in task_charts(comparison, task, prices).items()
             },
             "examples": _examples(comparison, task),
+            "blind": _blind(comparison, task),
             "gallery": _gallery(comparison, task),
         }
         for task in comparison.entries

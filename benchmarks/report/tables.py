@@ -16,8 +16,10 @@ from datamodules.files.spreadsheets import escape_formula
 
 Row = dict[str, Any]
 """A cell is text, a number, an estimate or None."""
+CONTROLS = "datamodules.sources.controls:"
 NUMBER_FORMATS = {
     "kept": ".0%",
+    "distance closed": ".0%",
     "format": "+.3f",
     "substance": "+.3f",
     "p (Holm)": ".4f",
@@ -93,6 +95,25 @@ def pair_row(pair: Pair) -> Row:
     }
 
 
+def control_rows(comparison: Comparison, task: str) -> list[Row]:
+    """In a positive control the best possible score is 1, and each system follows its ablation."""
+    rows = []
+    ablation = None
+    for entry in (entry for entry in comparison.headlines(task) if not entry.floor):
+        settings = entry.runs[0].settings
+        has_tokens = getattr(settings, "stages", ["text"]) != ["text"]
+        if not (has_tokens or "{summary}" in settings.tasks[entry.task].prompt.item):
+            ablation = entry
+        elif ablation and settings.tasks[entry.task].source.startswith(CONTROLS):
+            start = ablation.headline["value"]
+            closed = (entry.headline["value"] - start) / ((1 - start) or 1)
+            verdict = "works" if closed >= 0.5 else "fails"
+            rows.append(
+                {"system": entry.label, "ablation": ablation.label, "distance closed": closed, "verdict": verdict}
+            )
+    return rows
+
+
 def task_sheets(comparison: Comparison, task: str, prices: Prices | None) -> list[Sheet]:
     entries = comparison.entries[task]
     result = entries[0].results[0]
@@ -102,6 +123,8 @@ def task_sheets(comparison: Comparison, task: str, prices: Prices | None) -> lis
     sheets = [
         Sheet(title, [score_row(entry) for entry in entries]),
         Sheet(f"{task}: paired tests of {entries[0].measure.headline}", pairs),
+        Sheet(f"{task}: pairwise judging, where a tie counts half", comparison.win_rates.get(task, [])),
+        Sheet(f"{task}: what each mechanism adds to its ablation", control_rows(comparison, task)),
         Sheet(f"{task}: cost", [cost_row(entry, prices) for entry in comparison.headlines(task) if not entry.floor]),
     ]
     study = next((run.study for run in comparison.runs if run.study), None)
@@ -169,6 +192,7 @@ def flat_rows(comparison: Comparison, prices: Prices | None) -> Sheet:
         for entry in entries
     ]
     rows += [{"task": pair.task, **pair_row(pair)} for pair in comparison.pairs]
+    rows += [{"task": task, **row} for task, rates in comparison.win_rates.items() for row in rates]
     flat = []
     for row in rows:
         cells: Row = {}

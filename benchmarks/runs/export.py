@@ -74,6 +74,10 @@ from transformers import pipeline
 prompt = json.load(open("model/prompt.json", encoding="utf-8"))[{task}]["example"]["prompt"]
 written = pipeline("text-generation", "model")(prompt, return_full_text=False, do_sample=False, max_new_tokens={limit})
 ```"""
+NO_REPEAT = """
+
+The scores were measured without any run of {size} tokens coming twice in an output. For a causal model, transformers'
+`no_repeat_ngram_size` is stricter, since it also forbids copying from the prompt."""
 SCORES = """
 ## Scores
 
@@ -141,6 +145,9 @@ def write_system(results: Results, system: System, folder: Path) -> str:
     if settings.kind == "causal":
         name = settings.task[0]
         usage += CAUSAL.format(task=json.dumps(name), limit=settings.tasks[name].max_new_tokens)
+    task = settings.tasks[settings.task[0]]
+    if task.no_repeat and task.format.kind == "text" and settings.needs_model:
+        usage += NO_REPEAT.format(size=task.no_repeat)
     return usage + _write_threshold(system, folder)
 
 

@@ -1,7 +1,7 @@
 """Which of two systems is better, how sure that is, and whether format or substance is the cause."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
@@ -47,6 +47,8 @@ class Comparison:
     entries: dict[str, list[Entry]]
     """By task, or by task and kind of question."""
     pairs: list[Pair]
+    win_rates: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """By task, the rows of its table of pairwise judging."""
 
     def headlines(self, task: str) -> list[Entry]:
         return _headlines(self.entries[task])

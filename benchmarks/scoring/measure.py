@@ -9,6 +9,7 @@ from benchmarks.scoring.metrics import find_metric, headline_of
 from benchmarks.scoring.metrics.base import Metric, Values
 from benchmarks.scoring.metrics.grades import QueryNdcg
 from benchmarks.scoring.metrics.labels import LevelAccuracy
+from benchmarks.scoring.metrics.texts import Copying, Repetition
 from datamodules.samples import Sample
 from datamodules.settings import TaskSettings
 
@@ -18,7 +19,8 @@ class Measure:
         """Graded labels also get their ranking metric, but only for `whole_groups`, since thinning inflates it."""
         ranking = QueryNdcg.names if whole_groups and QueryNdcg.suits(task) else ()
         levels = LevelAccuracy.names_for(task)
-        found = [find_metric(entry, task) for entry in (*task.metrics, *ranking, *levels, "valid_ratio")]
+        habits = (*Repetition.names, *Copying.names) if Repetition.suits(task) else ()
+        found = [find_metric(entry, task) for entry in (*task.metrics, *ranking, *levels, *habits, "valid_ratio")]
         self.bounds = {name: kind.bounds for kind, names in found for name in names}
         self.names = list(self.bounds)
         self.headline, self.sign = headline_of(task)

@@ -121,15 +121,18 @@ class Race:
                 f"{same:.0%}",
             ]
 
-        for work, limit in (("choose a label", 1), (f"write {ANSWER} tokens", ANSWER)):
-            yield row(
-                work, *(self._timed(partial(way, limit), repeats) for way in (self.our_writing, self.plain_writing))
-            )
+        limits = {"choose a label": 1, f"write {ANSWER} tokens": ANSWER}
+        plain = {work: self._timed(partial(self.plain_writing, limit), repeats) for work, limit in limits.items()}
         prepare_for_peft()
-        get_peft_model(self.model, LoraConfig(r=16, target_modules="all-linear"))
-        plain = self._timed(partial(self.training, False), repeats)
+        adapted = get_peft_model(self.model, LoraConfig(r=16, target_modules="all-linear"))
+        plain_training = self._timed(partial(self.training, False), repeats)
         fuse_adapter(self.model)
-        yield row("train LoRA", self._timed(partial(self.training, True), repeats), plain)
+        training = self._timed(partial(self.training, True), repeats)
+        adapted.unload()
+        self.runner.fuse()  # A run does this before it predicts, and the stock blocks cannot work after it.
+        for work, limit in limits.items():
+            yield row(work, self._timed(partial(self.our_writing, limit), repeats), plain[work])
+        yield row("train LoRA", training, plain_training)
 
 
 def shape_race(layers: int, rows: int, batch_size: int, repeats: int, dtype: str = "bfloat16") -> list[list[str]]:

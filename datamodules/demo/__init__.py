@@ -10,6 +10,8 @@ WRITERS = {
     "text": "layouts:write_shop",
     "bundles": "baskets:write_bundles",
     "histories": "baskets:write_histories",
+    "control-bundles": "controls:write_bundles",
+    "control-histories": "controls:write_histories",
     "tables": "tables:write_tables",
 }
 

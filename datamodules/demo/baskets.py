@@ -42,7 +42,7 @@ def _basket(products: list[Product], size: int, random: Random) -> list[int]:
     return random.sample(fitting, size)
 
 
-def _write_lines(path: Path, rows: Iterable[tuple[int, list[int]]]) -> None:
+def write_lines(path: Path, rows: Iterable[tuple[int, list[int]]]) -> None:
     path.write_text("".join(", ".join(map(str, [owner, *items])) + "\n" for owner, items in rows))
 
 
@@ -54,11 +54,11 @@ def write_bundles(folder: Path) -> None:
     info = {n: {"id": item.id, "title": item.title, "pic": f"images/{item.id}.png"} for n, item in enumerate(products)}
     (folder / "item_info.json").write_text(json.dumps(info))
     (folder / "count.json").write_text(json.dumps({"#U": len(users), "#I": len(products), "#B": len(bundles)}))
-    _write_lines(folder / "ui_full.txt", users)
-    _write_lines(folder / "bi_train.txt", bundles[:224])
+    write_lines(folder / "ui_full.txt", users)
+    write_lines(folder / "bi_train.txt", bundles[:224])
     for name, held_out in (("valid", bundles[224:256]), ("test", bundles[256:])):
-        _write_lines(folder / f"bi_{name}_input.txt", ((n, items[: len(items) // 2]) for n, items in held_out))
-        _write_lines(folder / f"bi_{name}_gt.txt", ((n, items[len(items) // 2 :]) for n, items in held_out))
+        write_lines(folder / f"bi_{name}_input.txt", ((n, items[: len(items) // 2]) for n, items in held_out))
+        write_lines(folder / f"bi_{name}_gt.txt", ((n, items[len(items) // 2 :]) for n, items in held_out))
 
 
 def write_histories(folder: Path) -> None:

@@ -16,6 +16,8 @@ from lit_modules.settings import Endpoint, RequestSettings
 from lit_modules.thoughts import without_thoughts
 
 Request = dict[str, Any]
+CHARACTERS_PER_TOKEN = 4
+"""An estimate, since the server's tokenizer is unknown."""
 GO_ON = "The replies so far are kept, and the same command goes on from there."
 TOP_LOGPROBS = (20, 5)
 """Tried in turn, and then none. Most servers list up to 20 tokens, some 5, and some reject the request."""
@@ -40,6 +42,12 @@ class ChatClient:
         self._next_start = 0.0
         self._top_logprobs: int | None = None
         """How many the server has been found to accept."""
+
+    def request(self, model: str | None, turns: list[Any], limit: int) -> Request:
+        params = self.endpoint.params
+        ours = {"temperature": 0} | ({} if "max_completion_tokens" in params else {"max_tokens": limit})
+        request = {**ours, **params, "model": model, "messages": turns}
+        return {name: value for name, value in request.items() if value is not None}
 
     def cache_path(self, request: Request) -> Path:
         key = digest([self.endpoint.url, request])

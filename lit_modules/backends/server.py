@@ -13,14 +13,11 @@ from datamodules.files.media import data_url, open_photo
 from datamodules.prompts import MARK, Prompt, Slot, cut
 from datamodules.task import Task
 from lit_modules.answer import Answer
-from lit_modules.backends.chat_client import ChatClient, Request
+from lit_modules.backends.chat_client import CHARACTERS_PER_TOKEN, ChatClient, Request
 from lit_modules.backends.logprobs import option_scores
 from lit_modules.backends.replies import Reply, cut_off_in_thought
 from lit_modules.features.summaries import needed_items
 from lit_modules.settings import LanguageModelSettings
-
-CHARACTERS_PER_TOKEN = 4
-"""An estimate, since the server's tokenizer is unknown."""
 
 
 def _token_ends(text: str) -> range:
@@ -63,15 +60,12 @@ class Server:
         return prompt, max(longest + 1, task.settings.max_new_tokens), prompt != whole
 
     def _request(self, prompt: Prompt, limit: int) -> Request:
-        params = self.settings.endpoint.params
         slots = iter(prompt.slots())
-        ours = {"temperature": 0} | ({} if "max_completion_tokens" in params else {"max_tokens": limit})
         turns = [
             {**turn, "content": _content(turn["content"], slots)} if prompt.slots() else turn
             for turn in prompt.messages()
         ]
-        request = {**ours, **params, "model": self.settings.model, "messages": turns}
-        return {name: value for name, value in request.items() if value is not None}
+        return self.client.request(self.settings.model, turns, limit)
 
     def _replies(self, prompts: Sequence[Prompt], limits: Sequence[int], with_logprobs: bool = False) -> list[Reply]:
         def ask(prompt: Prompt, limit: int) -> Reply:

@@ -56,7 +56,10 @@ class Seq2Seq(FineTuned):
         end = self.tokenizer.eos_token_id
         # The model's own settings may sample, search beams or forbid repeats.
         self.network.generation_config = GenerationConfig(
-            decoder_start_token_id=stock.decoder_start_token_id, eos_token_id=end, pad_token_id=stock.pad_token_id
+            decoder_start_token_id=stock.decoder_start_token_id,
+            eos_token_id=end,
+            pad_token_id=stock.pad_token_id,
+            no_repeat_ngram_size=task.settings.no_repeat,
         )
         answers = {}
         for batch in self.batches(encoded["input_ids"], GENERATION_PACKS * self.settings.engine.pack_tokens):

@@ -80,6 +80,8 @@ class Scheduler:
         self.capacity = max(1, min(fit, enough, self.settings.rows, len(sequences) + 1))
         self.cache: KVCache | None = None
         self.active: list[Sequence] = []
+        # In float32 a CPU is soon bound by arithmetic, and a wrong guess costs nearly as much as a right one saves.
+        self._is_compute_bound = runner.model.device.type == "cpu" and runner.model.dtype == torch.float32
 
     def run(self) -> Iterator[Sequence]:
         while self.waiting or self.active:
@@ -104,6 +106,8 @@ class Scheduler:
     def _draft(self, sequence: Sequence) -> Tokens:
         # The fewer rows share a step's fixed cost, the less a wrong guess adds to it.
         draft_ratio = 0.75 + self.settings.pack_tokens / 64 / max(1, len(self.active))
+        if self._is_compute_bound:
+            draft_ratio *= 0.4
         return sequence.draft(draft_ratio) if self.settings.drafts else []
 
     def _prefill(self, sequences: list[Sequence]) -> Iterator[Sequence]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle, islice, takewhile
 
+import torch
 from torch import Tensor
 
 from lit_modules.engine.grammar import Cursor
@@ -32,6 +33,10 @@ class Sequence:
     """How many tokens lead to `cursor`."""
     ended: bool = False
     scores: list[float] = field(default_factory=list)
+    no_repeat: int | None = None
+    """No run of so many tokens comes twice in the answer."""
+    _followers: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
+    """The tokens that have followed each run that is one shorter."""
 
     _text: str = ""
     """The prompt and the answer with a character per token, so that `rfind` can search them."""
@@ -42,12 +47,19 @@ class Sequence:
 
     def choose(self, best: int, logits: Tensor, row: int) -> int:
         """The greedy token, or the best legal one."""
+        if best in (banned := self._banned()):
+            return int(logits[row].index_fill(0, logits.new_tensor(banned, dtype=torch.long), -torch.inf).argmax())
         if not (self.constrained and self.cursor) or best in self.cursor.allowed:
             return best
         allowed = list(self.cursor.allowed)
         return allowed[int(logits[row, allowed].argmax())]
 
+    def _banned(self) -> list[int]:
+        return self._followers.get(tuple(self.tokens[1 - self.no_repeat :]), []) if self.no_repeat else []
+
     def push(self, token: int) -> None:
+        if self.no_repeat and len(self.tokens) >= self.no_repeat - 1:
+            self._followers.setdefault(tuple(self.tokens[1 - self.no_repeat :]), []).append(token)
         if self.cursor and self.legal == len(self.tokens) and token in self.cursor.allowed:
             self.cursor = self.cursor.after(token)
             self.legal = self.legal + 1
@@ -95,7 +107,8 @@ class Sequence:
         tokens = self.prompt + self.tokens
         self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
         matched = after = 0
-        while matched < LONGEST_MATCH and (start := self._text.rfind(self._text[-matched - 1 :], 0, -1)) >= 0:
+        end = len(self.prompt) if self.no_repeat else -1  # An answer that may not repeat itself goes on otherwise.
+        while matched < LONGEST_MATCH and (start := self._text.rfind(self._text[-matched - 1 :], 0, end)) >= 0:
             matched += 1
             after = start + matched
         following = islice(cycle(tokens[after : after + LONGEST_DRAFT]), min(LONGEST_DRAFT, int(matched * draft_ratio)))

@@ -245,7 +245,8 @@ class LanguageModel(Learner):
 
         options = self.tokenizer.pieces(task.format.options(example.fields), True)
         cursor = Cursor.start(trie_after) if task.format.constrains and not options else None
-        return TokenSequence(prompt, limit, self.tokenizer.is_over, options, cursor)
+        no_repeat = None if task.format.constrains else task.settings.no_repeat
+        return TokenSequence(prompt, limit, self.tokenizer.is_over, options, cursor, no_repeat=no_repeat)
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:
         examples = self.shortlisted(task, examples)

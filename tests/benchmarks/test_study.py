@@ -5,7 +5,9 @@ import pytest
 
 import benchmarks
 from benchmarks.config import Request
+from benchmarks.report.tables import control_rows
 from benchmarks.runs.study_plan import plan
+from datamodules.demo.controls import COLOURS, colour_of
 
 
 def test_all_four_studies_pass_and_train_each_adapter_once(cli):
@@ -158,3 +160,35 @@ def test_the_shortlist_skips_an_encoder_that_the_grid_names():
         ("lora", "random:gpt2"),
         ("lora", "random:llama"),
     ]
+
+
+def test_the_controls_run_and_only_the_hidden_colour_answers_them(capsys):
+    sizes = {"train_size": 8, "limit": 12, "max_new_tokens": 4}
+    comparison = benchmarks.study("controls", profile="smoke", **sizes)["controls"]
+    rows = [row for task in comparison.entries for row in control_rows(comparison, task)]
+    assert [(row["system"], row["ablation"]) for row in rows] == [
+        ("per-candidate media token", "per-candidate text only"),
+        ("per-candidate ui token", "per-candidate text only"),
+        ("per-candidate bi token", "per-candidate text only"),
+        ("bundle-llm both stages", "bundle-llm first stage"),
+        ("vst untuned", "title-only untuned"),
+        ("lora on titles and summaries", "lora on titles"),
+    ]
+    assert "distance closed" in capsys.readouterr().out
+    for sample in (sample for _, run, _ in comparison.runs for sample in run.samples()):
+        inputs = sample["inputs"]
+        (colour,) = {colour_of(int(item)) for item in inputs["context_ids"]}
+        assert [item for item in inputs["candidate_ids"] if colour_of(int(item)) == colour] == [sample["target"]]
+        assert not set(" ".join(inputs["context"]).split()) & set(COLOURS)
+
+
+@pytest.mark.parametrize("modality", ["media", "ui", "bi"])
+def test_even_a_tiny_model_learns_from_each_token(smoke, modality):
+    """Random weights know no words, so it learns from the token alone, in one stage."""
+    fusion = {"modalities": [modality], "affinity": False, "init_scale": 6, "separator": "none"}
+    settings = {"method": "per-candidate", "set": {"start_from": None}, "stages": ["joint"], "validation_size": 0}
+    training = {"train_size": 1200, "learning_rate": 5e-3, "schedule": "constant", "features": {"graph": {"epochs": 20}}}
+    run = smoke("token-control", fusion=fusion, limit=100, **settings, **training)
+    model, *floors = (row["metrics"]["hit_rate"]["value"] for row in run["results"])
+    assert max(floors) < 0.35
+    assert model > 0.625

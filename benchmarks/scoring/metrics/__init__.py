@@ -15,6 +15,8 @@ BUILT_IN: tuple[type[Metric], ...] = (
     labels.SpanF1,
     texts.Rouge,
     texts.InventedNumbers,
+    texts.Repetition,
+    texts.Copying,
     rankings.HitRate,
     rankings.TargetRank,
     grades.QueryNdcg,

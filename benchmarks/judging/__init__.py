@@ -1,0 +1,1 @@
+"""Pairwise judging of written text, by people or by a model."""
