@@ -18,7 +18,8 @@ from benchmarks.runs.run import Run
 from benchmarks.settings import RunSettings
 from benchmarks.speed.ceiling import Operations
 from datamodules.errors import UserError
-from datamodules.files.cache import write_json
+from datamodules.files.cache import built_once, cache_folder, write_json
+from datamodules.hashing import digest_files
 from lit_modules.adapters.card import read_card
 from lit_modules.hardware import device_of
 from lit_modules.settings import LanguageModelSettings
@@ -102,7 +103,10 @@ def _openvino(python: str, *words: object) -> str:
 
 
 def export_for_openvino(job: Job, python: str) -> None:
-    _openvino(python, "export", job.model, job.model.with_name("openvino"))
+    """It takes half a minute, so it is cached."""
+    place = cache_folder("openvino") / digest_files(job.model.glob("*.safetensors"))
+    folder = built_once(place, lambda draft: _openvino(python, "export", job.model, draft))
+    job.model.with_name("openvino").symlink_to(folder)
 
 
 def openvino(job: Job, scratch: Path, python: str, batch_tokens: int) -> Outcome:

@@ -1,5 +1,8 @@
 """Llama's forward pass for prediction on a CPU, with fewer passes over memory than the stock blocks make."""
 
+import ctypes
+import platform
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -21,6 +24,12 @@ def can_fuse(model: Any) -> bool:
     norms = [part for name, part in parts.items() if name.endswith("norm")]
     is_stock = all(type(norm).__name__.endswith("RMSNorm") for norm in norms) and type(model.lm_head) is nn.Linear
     return is_stock and all(type(layer) is nn.Linear or is_plain_lora(layer) for layer in linear)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the stock weights' memory, and the packed ones would come on top."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _norm(norm: Any, x: Tensor) -> Tensor:
@@ -73,9 +82,11 @@ class FusedDecoder:
         self.head = Projection(model.lm_head)
 
     def pack(self) -> None:
-        for layer in self.layers:
-            for linear in (layer.query_key_value, layer.output, layer.gate, layer.up, layer.down):
-                linear.pack()
+        """Packing one matrix takes one thread, so a layer's are packed at once."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for layer in self.layers:
+                list(pool.map(Projection.pack, (layer.gate, layer.up, layer.down, layer.query_key_value, layer.output)))
+                _return_freed_memory()
         self.head.pack()
 
     @torch.no_grad()

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from lit_modules.fused import FusedLinear, can_pack
 
+BLOCK_WEIGHTS = 2**16
+"""So many are checked at a time, which stay in the CPU's cache."""
 HALF_ERROR = 2**-25
 """Half the step between float16's smallest numbers, which is the most that it loses of a bfloat16 weight."""
 
@@ -24,7 +26,8 @@ def _fits_half(weight: Tensor) -> bool:
     """Models are mostly published in 16 bits, and then lose nothing by being stored so."""
     if weight.dtype != torch.float32 or "fbgemm" not in torch.backends.quantized.supported_engines:
         return False
-    return can_pack(weight) and bool(weight.half().float().sub_(weight).abs_().max() <= HALF_ERROR)
+    blocks = weight.flatten().split(BLOCK_WEIGHTS)
+    return can_pack(weight) and all(block.half().float().sub_(block).abs_().max() <= HALF_ERROR for block in blocks)
 
 
 def _factors(layer: Any) -> tuple[Tensor, Tensor]:

@@ -187,7 +187,12 @@ def test_even_a_tiny_model_learns_from_each_token(smoke, modality):
     """Random weights know no words, so it learns from the token alone, in one stage."""
     fusion = {"modalities": [modality], "affinity": False, "init_scale": 6, "separator": "none"}
     settings = {"method": "per-candidate", "set": {"start_from": None}, "stages": ["joint"], "validation_size": 0}
-    training = {"train_size": 1200, "learning_rate": 5e-3, "schedule": "constant", "features": {"graph": {"epochs": 20}}}
+    training = {
+        "train_size": 1200,
+        "learning_rate": 5e-3,
+        "schedule": "constant",
+        "features": {"graph": {"epochs": 20}},
+    }
     run = smoke("token-control", fusion=fusion, limit=100, **settings, **training)
     model, *floors = (row["metrics"]["hit_rate"]["value"] for row in run["results"])
     assert max(floors) < 0.35
