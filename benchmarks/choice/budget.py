@@ -25,6 +25,8 @@ UNITS = {"s": 1, "m": 60, "h": 3600}
 MIN_SECONDS_OF_A_WRITER = 45
 REPORT_SECONDS = 5
 MIN_TEST_ROWS = 200
+RESTART_SECONDS = 7
+"""A model's trial may have to be killed, and the next worker then imports the libraries again."""
 
 
 def seconds_in(budget: str | float) -> float:
@@ -117,9 +119,10 @@ class BudgetedRace(Race):
         name = f"{contender.name}-{size or 0}"
         request = changed(contender.request, train_size=size) if size else contender.request
         settings = resolve(request)
+        restart = RESTART_SECONDS * settings.needs_model
         is_new = name not in self._seconds
         is_slow = writes(settings) and not settings.served
-        if is_new and self._spare() < (MIN_SECONDS_OF_A_WRITER if is_slow else REPORT_SECONDS):
+        if is_new and self._spare() < (MIN_SECONDS_OF_A_WRITER if is_slow else REPORT_SECONDS + restart):
             raise TimeoutError
         last = self.curves.get(contender.name, [None])[-1]
         with self.worker() as worker:
@@ -131,7 +134,7 @@ class BudgetedRace(Race):
                 note(
                     f"{contender.name}{f' on {plan.rows:,} rows' if size else ''}, with {max(0, self.left):.0f} s left"
                 )
-                run, seconds = self.carry_out(worker, name, plan, max(self._spare(), 0.001))
+                run, seconds = self.carry_out(worker, name, plan, max(self._spare() - restart, 0.001))
                 trial = Trial.of_method(run, request, seconds)
                 self._plans[trial] = plan
                 return trial

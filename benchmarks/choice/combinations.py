@@ -10,11 +10,10 @@ import numpy as np
 from scipy.optimize import minimize, nnls
 from scipy.special import log_softmax
 
-from benchmarks.choice.trials import Trial, best_of, margin
+from benchmarks.choice.trials import Trial, best_of, margin, merit
 from benchmarks.config import resolve
 from benchmarks.runs.folder import Results, RunFolder
 from benchmarks.runs.thresholds import threshold_of
-from benchmarks.scoring.measure import Measure
 from benchmarks.scoring.tally import Tally
 from datamodules.examples import Example
 from datamodules.formats import make_format
@@ -133,11 +132,6 @@ def _blend(scorers: list[Trial], parent: Path) -> Trial | None:
     return None
 
 
-def _merit(counted: Tally) -> float:
-    measure: Measure = counted.measure
-    return measure.sign * float(measure.values(counted.counts.sum(0))[measure.headline])
-
-
 def _cascade(scorers: list[Trial], dear: Trial, parent: Path) -> Trial | None:
     """The best of the cheaper systems passes on the share of its rows that scores best, which is half at most."""
     cheaper = [trial for trial in scorers if trial.cost < dear.cost and _candidates_agree(trial, dear)]
@@ -147,7 +141,7 @@ def _cascade(scorers: list[Trial], dear: Trial, parent: Path) -> Trial | None:
     weights = [_weights([member])[0] for member in members]
     confidence = np.array([answer.confidence or 0 for answer in _stored(members[0], _shared(members))])
     rules = [Rule(weights, float(cut)) for cut in np.quantile(confidence, PASSED_SHARES)]
-    rule = max(rules, key=lambda rule: _merit(_tally(_samples("cascade", members, rule)[0], dear)))
+    rule = max(rules, key=lambda rule: merit(_tally(_samples("cascade", members, rule)[0], dear)))
     trial = _trial("cascade", members, rule, [1, float(np.mean(confidence < rule.unsure_below))], parent)
     return trial if margin(trial, members[0]) > 0 else None
 

@@ -57,6 +57,9 @@ class Ensemble(System):
     def prepare(self, pretrained: None) -> None:
         self.members = list(map(reopened, self.runs))
         self._registered = nn.ModuleList(self.members)  # A Trainer then moves them to its device.
+        # The first member lists the candidates, and a language model would be slow at ordering that many.
+        ranks_all = self.members[0].ranks_catalogue and not any(run.settings.needs_model for run in self.runs)
+        vars(self)["ranks_catalogue"] = ranks_all
 
     def named_members(self) -> dict[str, tuple[Results, System]]:
         return {run.folder.name: (run, member) for run, member in zip(self.runs, self.members, strict=True)}

@@ -90,6 +90,11 @@ class Trial:
     def answers(self) -> dict[str, Answer]:
         return {id_: Answer.of(sample) for id_, sample in self.samples.items()}
 
+    @cached_property
+    def margins(self) -> "dict[Trial, float]":
+        """Holds those that are known, since a race asks for its leader again and again."""
+        return {}
+
     def tally(self, others: "Trial") -> Tally:
         counted = Tally(self.run.settings.tasks[self.result["task"]], whole_groups=False)
         for id_, sample in self.samples.items():
@@ -132,12 +137,18 @@ def lead(trial: Trial, over: Trial) -> Lead:
     return Lead(difference, p_value, ours.n)
 
 
+def merit(counted: Tally) -> float:
+    """Gives the headline metric, with the sign that makes more of it better."""
+    measure = counted.measure
+    return measure.sign * float(measure.values(counted.counts.sum(0))[measure.headline])
+
+
 def margin(trial: Trial, over: Trial) -> float:
     """Gives the lead's value alone, which needs no resampling."""
-    tallies = (trial.tally(over), over.tally(trial))
-    measure = tallies[0].measure
-    ours, theirs = (float(measure.values(counted.counts.sum(0))[measure.headline]) for counted in tallies)
-    return measure.sign * (ours - theirs)
+    if over not in trial.margins:
+        tallies = (trial.tally(over), over.tally(trial))
+        trial.margins[over] = merit(tallies[0]) - merit(tallies[1])
+    return trial.margins[over]
 
 
 def best_of(trials: list[Trial]) -> Trial:

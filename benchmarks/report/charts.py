@@ -17,7 +17,7 @@ from benchmarks.settings import Prices
 GREY = "#9aa0a6"
 COLOURS = qualitative.Plotly
 # The legend stands below the plot, since names are long and a phone is narrow.
-COST_LAYOUT: dict[str, Any] = {"xaxis_type": "log", "height": 440, "legend": {"orientation": "h", "y": -0.2}}
+COST_LAYOUT: dict[str, Any] = {"xaxis_type": "log", "height": 440, "legend": {"orientation": "h", "y": -0.3}}
 
 
 def _plain(text: str) -> str:
