@@ -451,7 +451,7 @@ profiles:
       amazon_toys: *quick-rerank
       photo-control: *quick-rerank
     methods:
-      bundle-llm: &quick-hybrid {epochs: 1, learning_rate: 5.0e-4, fusion: {learning_rate: 2.0e-3, examples: 512, init_scale: 6}}
+      bundle-llm: &quick-hybrid {epochs: 1, learning_rate: 5.0e-4, fusion: {learning_rate: 2.0e-3, examples: 512}}
       per-candidate: *quick-hybrid
       per-candidate-vst: {<<: *quick-hybrid, summaries: {model: *small-vision}}
       clhe: &quick-bundler {validation_size: 1000, search: {learning_rate: [1.0e-2, 1.0e-3], weight_decay: [1.0e-5]}}
@@ -578,9 +578,7 @@ profiles:
       amazon_toys: *full-rerank
       photo-control: *full-rerank
     methods:
-      bundle-llm: &full-hybrid {fusion: {init_scale: 6}}
-      per-candidate: *full-hybrid
-      per-candidate-vst: {<<: *full-hybrid, summaries: {model: *full-vision}}
+      per-candidate-vst: {summaries: {model: *full-vision}}
       linear: *every-row
       boosted: *every-row
       sasrec: {<<: [*every-row, *sasrec], patience: null}
@@ -641,13 +639,13 @@ studies:
         label: text only
         stages: [[text]]
         train_size: 320
-        limit: 200
+        limit: 100
         start_from: null
         fusion.affinity: false
       - &fused-control {<<: *token-control, label: media token, stages: [[text, fusion]], fusion.modalities: [[text, media]]}
       - {<<: *fused-control, label: ui token, fusion.modalities: [[text, ui]]}
       - {<<: *fused-control, label: bi token, fusion.modalities: [[text, bi]]}
-      - &lettered-control {task: token-control, method: bundle-llm, label: first stage, stages: [[text]], train_size: 320, limit: 200}
+      - &lettered-control {task: token-control, method: bundle-llm, label: first stage, stages: [[text]], train_size: 320, limit: 100}
       - {<<: *lettered-control, label: both stages, stages: [[text, fusion]]}
       - &photo-control
         task: photo-control

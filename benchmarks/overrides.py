@@ -20,7 +20,7 @@ def checkpoint_overrides(card: Card, task: str, asked: Layer, settings: type[Sys
     earlier_rules: Layer = {}
     if task in card.examples and task not in card.seen:
         # Without a record of its rows, only the split that it was trained with keeps them out of the test.
-        earlier_rules = {"data_version": 1, "max_left_out": 1, "split_seed": 0}
+        earlier_rules = {"data_version": 1, "max_left_out": 1, "split_seed": 0, "no_repeat": None}
         fixed.add("split_seed")
     overrides = merged(
         earlier_rules, prompt, loading, {key: value for key, value in split.items() if value is not None}

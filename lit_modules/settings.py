@@ -230,10 +230,6 @@ class FusionSettings(Section):
     """There is one token per item, or one per modality after its name."""
     separator: Literal["none", "text", "soft"] = "soft"
     affinity: bool = False
-    align_steps: NonNegativeInt = 0
-    """Before the model sees them, the tokens take so many steps towards the embeddings of their items' titles."""
-    init_scale: PositiveFloat = 1.0
-    """How far apart the items' tokens start. At 1, their differences are a sixth of a word's embedding."""
     epochs: PositiveInt | None = None
     learning_rate: PositiveFloat | None = None
     examples: PositiveInt | None = None

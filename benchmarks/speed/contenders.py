@@ -104,8 +104,12 @@ def _openvino(python: str, *words: object) -> str:
 
 def export_for_openvino(job: Job, python: str) -> None:
     """It takes half a minute, so it is cached."""
+
+    def export(draft: Path) -> None:
+        _openvino(python, "export", job.model, draft)
+
     place = cache_folder("openvino") / digest_files(job.model.glob("*.safetensors"))
-    folder = built_once(place, lambda draft: _openvino(python, "export", job.model, draft))
+    folder = built_once(place, export)
     job.model.with_name("openvino").symlink_to(folder)
 
 

@@ -54,8 +54,9 @@ def _job(settings: RunSettings, folder: Path) -> Job:
 
     examples = list(task.train if settings.trains else task.test)
     prompts, limits = system.encode(task, examples)
-    # lm-eval batches only requests of one limit, so every row gets the largest, ours too.
-    tasks = settings.tasks | {task.name: task.settings.model_copy(update={"max_new_tokens": max(limits), "floors": []})}
+    # lm-eval batches only requests of one limit, so every row gets the largest, ours too. No peer has `no_repeat`.
+    alike: dict[str, Any] = {"max_new_tokens": max(limits), "floors": [], "no_repeat": None}
+    tasks = settings.tasks | {task.name: task.settings.model_copy(update=alike)}
     tokenizer = system.tokenizer.stock
     encoder = system.tokenizer
     answers = [

@@ -3,6 +3,7 @@
 import gc
 import json
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -104,9 +105,10 @@ class Summariser:
                     "summaries", [self.identity, key], partial(Path.write_text, data=json.dumps([text, seconds]))
                 )
             self.written += len(batch)
+        sharing = Counter(keys.values())  # Items with one photo paid for one summary.
         for item, key in keys.items():
             text, seconds = json.loads(Path(found[key] or "").read_bytes())
-            yield item, " ".join(text.replace(MARK, " ").split()), seconds
+            yield item, " ".join(text.replace(MARK, " ").split()), seconds / sharing[key]
 
 
 def summary_prompt(text: str, photo: Path | None) -> Prompt:

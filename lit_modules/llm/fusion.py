@@ -36,7 +36,7 @@ class Fusion(nn.Module):
         self.separator = nn.Parameter(neutral.clone())
         with torch.no_grad():
             last = self.projector.get_submodule("2")
-            last.get_parameter("weight").mul_(neutral.std() * settings.init_scale)
+            last.get_parameter("weight").mul_(neutral.std())
             last.get_parameter("bias").copy_(neutral)
         self.affinity = Affinity(vectors) if settings.affinity else None
         media = vectors["media"] if "media" in self.names else torch.zeros(1, 0)

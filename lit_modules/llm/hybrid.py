@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 
 from datamodules.errors import UserError
@@ -13,7 +12,6 @@ from datamodules.task import Task
 from lit_modules.adapters.card import read_card
 from lit_modules.features.vectors import ItemVectors, available, check_files, load_weights, vector_inputs
 from lit_modules.hardware import device_of
-from lit_modules.llm.alignment import MAX_ITEMS, align
 from lit_modules.llm.fusion import Fusion
 from lit_modules.llm.module import LanguageModel
 from lit_modules.settings import HybridSettings, LanguageModelSettings, Stage
@@ -95,16 +93,7 @@ class HybridModel(LanguageModel):
         else:
             super().start_learning()
         if self.stage != "text":
-            vectors = ItemVectors.of(self.task, self.settings, self.settings.fusion.modalities, self.train_rows)
-            self._align(self._fuse(vectors))
-
-    def _align(self, fusion: Fusion) -> None:
-        if fusion.settings.align_steps:
-            catalogue = self.task.catalogue
-            items = catalogue.tie_order[:MAX_ITEMS].tolist()
-            titles = self.tokenizer.answers([f" {catalogue.titles[item]}" for item in items], False)
-            with torch.enable_grad():
-                align(fusion, self.backbone.model.get_input_embeddings(), items, titles)
+            self._fuse(ItemVectors.of(self.task, self.settings, self.settings.fusion.modalities, self.train_rows))
 
     def _fuse(self, vectors: ItemVectors) -> Fusion:
         if not vectors.widths:

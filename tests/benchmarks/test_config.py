@@ -119,6 +119,7 @@ def test_help_tasks_and_settings_import_no_torch():
 @pytest.mark.parametrize("profile", ["paper", "full"])
 def test_a_large_profile_never_falls_back_to_the_cpu_and_every_run_names_its_device(cli, monkeypatch, profile):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("benchmarks.choice.estimate.MAX_SECONDS", 0)
     words = ("run", "benchmark", "--task", "esci", "--profile", profile, "--data", "demo", "--model", "random:llama")
     status, _, error = cli(*words, "--dry-run")
     assert (status, "needs a GPU" in error, "device=cpu" in error) == (2, True, True)

@@ -185,7 +185,7 @@ def test_the_controls_run_and_only_the_hidden_colour_answers_them(capsys):
 @pytest.mark.parametrize("modality", ["media", "ui", "bi"])
 def test_even_a_tiny_model_learns_from_each_token(smoke, modality):
     """Random weights know no words, so it learns from the token alone, in one stage."""
-    fusion = {"modalities": [modality], "affinity": False, "init_scale": 6, "separator": "none"}
+    fusion = {"modalities": [modality], "affinity": False, "separator": "none"}
     settings = {"method": "per-candidate", "set": {"start_from": None}, "stages": ["joint"], "validation_size": 0}
     training = {
         "train_size": 1200,

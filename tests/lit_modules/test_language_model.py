@@ -21,7 +21,7 @@ def plain_model(name, adapter=None):
 @pytest.mark.parametrize("model", ["random:llama", "random:gpt2"])
 @pytest.mark.parametrize("task", ["esci", "queryner", "descriptions"])
 def test_samples_of_a_trained_adapter_are_what_peft_gives(smoke, model, task):
-    run = smoke(task, model=model, limit=4, validation_size=0, learning_rate=0.01)
+    run = smoke(task, model=model, limit=4, validation_size=0, learning_rate=0.01, set={"no_repeat": None})
     plain, tokenizer = plain_model(model, run["results"][0]["checkpoint"])
     free = [sample for sample in run.samples() if sample["decoding"] == "free"]
     assert len(free) == 4
