@@ -104,7 +104,7 @@ class TaskSettings(Section):
     """The most tokens of any one title or other field that may be cut."""
     max_new_tokens: Annotated[PositiveInt, SHOWN | Use.WRITING] = 8
     no_repeat: Annotated[Annotated[int, Field(ge=2)] | None, Use.SAMPLES | Use.WRITING] = None
-    """In free text, a local model never writes a run of so many tokens twice. It may still copy from its prompt."""
+    """In free text, a local model may not repeat a run of so many tokens. It may still copy from its prompt."""
 
     dataset: Annotated[str | None, Use.INPUT] = None
     """Which of the publisher's data sets is meant."""

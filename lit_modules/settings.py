@@ -281,7 +281,9 @@ class MergeSettings(Section):
     """The rank after SVD. By default, the largest of the adapters' for `svd`, else the sum of them."""
     density: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The share of each update that TIES and DARE keep."""
-    examples: PositiveInt = 64
+    examples: PositiveInt = 128
     """For `tuned`: validation examples per task."""
+    shrinkage: Annotated[float, Field(gt=0, le=1)] = 0.003
+    """For `tuned`: how far its least squares ignore the correlations between a layer's inputs."""
     epochs: PositiveInt = 1
-    learning_rate: PositiveFloat = 0.1
+    learning_rate: PositiveFloat = 0.06

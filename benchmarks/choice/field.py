@@ -29,7 +29,14 @@ def local(request: Request) -> Request:
 
 def _on_validation(request: Request, method: str, **flags: object) -> Request:
     request = changed(local(request), method=method, test_on="validation", floors=[], **flags)
-    return changed(request, limit=VALIDATION_ROWS_OF_A_WRITER if writes(resolve(request)) else VALIDATION_ROWS)
+    settings = resolve(request)
+    # With its own model, `encoder` chooses nothing between epochs, and scoring thousands of rows there only takes time.
+    only_logs = method == "encoder" and not (
+        flags or request.chosen("validation_size") or getattr(settings, "keeps_best", False)
+    )
+    if only_logs and not settings.tasks[settings.task[0]].format.positive:
+        request = changed(request, validation_size=0)
+    return changed(request, limit=VALIDATION_ROWS_OF_A_WRITER if writes(settings) else VALIDATION_ROWS)
 
 
 def floors(request: Request, settings: RunSettings) -> Request:

@@ -76,8 +76,8 @@ written = pipeline("text-generation", "model")(prompt, return_full_text=False, d
 ```"""
 NO_REPEAT = """
 
-The scores were measured without any run of {size} tokens coming twice in an output. For a causal model, transformers'
-`no_repeat_ngram_size` is stricter, since it also forbids copying from the prompt."""
+The scores were measured with a ban on repeating {size} tokens of the output, which spares words and numbers.
+transformers' `no_repeat_ngram_size` is stricter: it alters those, and forbids copying from a causal model's prompt."""
 SCORES = """
 ## Scores
 

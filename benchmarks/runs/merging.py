@@ -18,7 +18,11 @@ from lit_modules.pretrained import locate
 from lit_modules.settings import LanguageModelSettings, MergeSettings, Seed, check_merge_method
 
 LOADING_KEYS = LanguageModelSettings.keys_for(Use.STORED) & LanguageModelSettings.keys_for(Use.WEIGHTS)
-METHOD_SETTINGS = {"ties": {"density"}, "dare": {"density"}, "tuned": {"examples", "epochs", "learning_rate"}}
+METHOD_SETTINGS = {
+    "ties": {"density"},
+    "dare": {"density"},
+    "tuned": {"examples", "shrinkage", "epochs", "learning_rate"},
+}
 
 
 class _Options(Section):

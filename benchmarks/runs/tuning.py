@@ -9,7 +9,7 @@ from benchmarks.runs.checkpoints import resume_file
 from benchmarks.runs.fit import fit
 from benchmarks.runs.watchers import Watchers
 from datamodules.errors import UserError
-from lit_modules.adapters.card import Card
+from lit_modules.adapters.card import Card, read_card
 from lit_modules.adapters.factors import Factors, Parents
 from lit_modules.adapters.merge import reduced, stacked
 from lit_modules.adapters.tuned import TunedMerge
@@ -41,7 +41,9 @@ class Tuning:
         self.card = card
         self.data = load_data(self.settings, learn_from="validation")
         assert isinstance(self.settings, LanguageModelSettings)
-        self.system = TunedMerge(self.settings, self.data.tasks, parents, layers, merging)
+        trained_on = [read_card(folder).prompts for folder in parents.folders]
+        owners = {name: [n for n, tasks in enumerate(trained_on) if name in tasks] for name in self.data.tasks}
+        self.system = TunedMerge(self.settings, self.data.tasks, parents, layers, merging, owners)
 
     def identity(self) -> dict[str, Any]:
         """What else determines the fitted weights."""

@@ -1,6 +1,8 @@
-"""Our own merge: the weight of each adapter in each layer is fitted on a few validation examples."""
+"""Our own merge, from a few validation examples: least squares, and then a fitted weight for each adapter and layer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,6 +13,10 @@ from torch.nn.utils import parametrize
 from datamodules.task import Task
 from lit_modules.adapters.factors import Factors, Parents, write_factors
 from lit_modules.adapters.merge import stacked, weights_for
+from lit_modules.adapters.regression import Moments
+from lit_modules.engine.kernels import without_cudnn_attention
+from lit_modules.engine.score import answer_losses
+from lit_modules.engine.tree import Tree
 from lit_modules.llm.module import LanguageModel
 from lit_modules.settings import LanguageModelSettings, MergeSettings
 
@@ -29,6 +35,10 @@ class _Mixing(nn.Module):
         return b * self.weights[self.owners]
 
 
+def _add_inputs(moments: Moments, owners: Sequence[int], weight: float, layer: nn.Module, inputs: tuple) -> None:
+    moments.add(inputs[0], owners, weight)
+
+
 class TunedMerge(LanguageModel):
     def __init__(
         self,
@@ -37,11 +47,14 @@ class TunedMerge(LanguageModel):
         parents: Parents,
         layers: dict[str, list[Factors]],
         merging: MergeSettings,
+        owners: Mapping[str, Sequence[int]],
     ) -> None:
+        """`owners` gives, by task, the numbers of the adapters that were trained on it."""
         super().__init__("tuned", settings, tasks)
         self.parents = parents
         self.layers = layers
         self.merging = merging
+        self.owners = owners
 
     def start_learning(self) -> None:
         whole = {layer: stacked(parts, [1.0] * len(parts)) for layer, parts in self.layers.items()}
@@ -50,13 +63,56 @@ class TunedMerge(LanguageModel):
             self.backbone.load_adapter(Path(folder))
         self.backbone.restore_prompting(self.parents.folders[0])
         self.backbone.model.requires_grad_(False)
-        mixings = []
+        mixings = {}
         for layer, parts in self.layers.items():
             b = self.backbone.model.get_submodule(layer).lora_B["default"]
-            start = weights_for(len(parts), self.merging)
-            mixings.append(_Mixing(start, parts, b.weight))
-            parametrize.register_parametrization(b, "weight", mixings[-1])
-        self.mixings = nn.ParameterList(mixing.weights for mixing in mixings)
+            mixings[layer] = _Mixing(weights_for(len(parts), self.merging), parts, b.weight)
+            parametrize.register_parametrization(b, "weight", mixings[layer])
+        self.mixings = nn.ParameterList(mixing.weights for mixing in mixings.values())
+        if self.regresses:
+            self._regress(self._moments(), self.merging.shrinkage)
+
+    @property
+    def regresses(self) -> bool:
+        """It takes knowing which adapter serves which task. Given weights are a wish to start from their sum."""
+        known = {owner for name in self.tasks for owner in self.owners[name]}
+        is_whole = len(known) == len(self.parents.folders) and all(self.owners[name] for name in self.tasks)
+        return is_whole and self.merging.weights is None
+
+    @torch.no_grad()
+    def _moments(self) -> dict[str, Moments]:
+        """Each task's examples go through its own specialist. Fused experts keep the mean."""
+        model = self.backbone.model
+        start = [weights.clone() for weights in self.mixings]
+        moments = {
+            layer: Moments(parts)
+            for layer, parts in self.layers.items()
+            if type(model.get_submodule(layer)).__name__.startswith("Linear")
+        }
+        for name, task in self.tasks.items():
+            owners = self.owners[name]
+            for weights in self.mixings:
+                weights.zero_()[list(owners)] = 1 / len(owners)
+            examples = list(task.train)
+            prompts, answers = self.supervised(examples)
+            tokens = len(Tree.of([prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]))
+            with ExitStack() as hooks, without_cudnn_attention():
+                for layer, kept in moments.items():
+                    hook = partial(_add_inputs, kept, owners, 1 / tokens)
+                    hooks.enter_context(model.get_submodule(layer).register_forward_pre_hook(hook))
+                list(answer_losses(self.runner, prompts, answers, [0.0] * len(examples)))
+        for weights, before in zip(self.mixings, start, strict=True):
+            weights.copy_(before)
+        return moments
+
+    @torch.no_grad()
+    def _regress(self, moments: dict[str, Moments], shrinkage: float) -> None:
+        for layer, weights in zip(self.layers, self.mixings, strict=True):
+            if layer in moments:
+                self.layers[layer] = parts = moments[layer].solved(shrinkage)
+                a = torch.cat([part.a for part in parts])
+                self.backbone.model.get_submodule(layer).lora_A["default"].weight[: len(a)] = a
+                weights.fill_(1)
 
     def fitted(self) -> dict[str, list[float]]:
         return dict(zip(self.layers, torch.stack(list(self.mixings)).tolist(), strict=True))

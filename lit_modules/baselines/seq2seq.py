@@ -13,6 +13,7 @@ from datamodules.examples import Example
 from datamodules.task import Task
 from lit_modules.answer import Answer
 from lit_modules.baselines.finetuned import FineTuned
+from lit_modules.engine.repeats import LONG_RUN
 from lit_modules.hardware import mixed_precision
 from lit_modules.objectives import token_weights
 from lit_modules.pretrained import Pretrained
@@ -59,7 +60,7 @@ class Seq2Seq(FineTuned):
             decoder_start_token_id=stock.decoder_start_token_id,
             eos_token_id=end,
             pad_token_id=stock.pad_token_id,
-            no_repeat_ngram_size=task.settings.no_repeat,
+            no_repeat_ngram_size=LONG_RUN * (task.settings.no_repeat or 0),  # A shorter ban would alter numbers.
         )
         answers = {}
         for batch in self.batches(encoded["input_ids"], GENERATION_PACKS * self.settings.engine.pack_tokens):

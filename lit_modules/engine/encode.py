@@ -198,6 +198,13 @@ class PromptTokenizer:
             return True
         return not self.is_chat and self._breaks_line(tokens[-1]) and BLANK_LINE in self._decode(tokens).lstrip()
 
+    def begins_word(self, previous: int, token: int) -> bool:
+        """A number's unit counts as a part of it. Scripts without spaces may begin a word anywhere."""
+        before = self._decode([previous])
+        text = self._decode([previous, token])[len(before) :]
+        goes_on = text[:1].isascii() and text[:1].isalnum() and not before[-1:].isspace()
+        return not (goes_on or before[-1:].isdigit() or text.strip()[:1].isdigit())
+
     def _decode(self, tokens: Tokens) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_modules.engine.grammar import Cursor
+from lit_modules.engine.repeats import RepeatBan
 from lit_modules.engine.tree import Tokens
 
 LONGEST_MATCH = 8
@@ -33,10 +34,7 @@ class Sequence:
     """How many tokens lead to `cursor`."""
     ended: bool = False
     scores: list[float] = field(default_factory=list)
-    no_repeat: int | None = None
-    """No run of so many tokens comes twice in the answer."""
-    _followers: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
-    """The tokens that have followed each run that is one shorter."""
+    no_repeat: RepeatBan | None = None
 
     _text: str = ""
     """The prompt and the answer with a character per token, so that `rfind` can search them."""
@@ -47,19 +45,16 @@ class Sequence:
 
     def choose(self, best: int, logits: Tensor, row: int) -> int:
         """The greedy token, or the best legal one."""
-        if best in (banned := self._banned()):
+        if self.no_repeat and best in (banned := self.no_repeat.banned(self.tokens)):
             return int(logits[row].index_fill(0, logits.new_tensor(banned, dtype=torch.long), -torch.inf).argmax())
         if not (self.constrained and self.cursor) or best in self.cursor.allowed:
             return best
         allowed = list(self.cursor.allowed)
         return allowed[int(logits[row, allowed].argmax())]
 
-    def _banned(self) -> list[int]:
-        return self._followers.get(tuple(self.tokens[1 - self.no_repeat :]), []) if self.no_repeat else []
-
     def push(self, token: int) -> None:
-        if self.no_repeat and len(self.tokens) >= self.no_repeat - 1:
-            self._followers.setdefault(tuple(self.tokens[1 - self.no_repeat :]), []).append(token)
+        if self.no_repeat:
+            self.no_repeat.note(self.tokens, token)
         if self.cursor and self.legal == len(self.tokens) and token in self.cursor.allowed:
             self.cursor = self.cursor.after(token)
             self.legal = self.legal + 1

@@ -21,6 +21,7 @@ from lit_modules.engine import plain
 from lit_modules.engine.encode import Encoded, PromptTokenizer
 from lit_modules.engine.generate import generate
 from lit_modules.engine.grammar import Cursor, Trie
+from lit_modules.engine.repeats import RepeatBan
 from lit_modules.engine.score import answer_losses
 from lit_modules.engine.sequence import Sequence as TokenSequence
 from lit_modules.engine.tree import Tokens
@@ -245,7 +246,8 @@ class LanguageModel(Learner):
 
         options = self.tokenizer.pieces(task.format.options(example.fields), True)
         cursor = Cursor.start(trie_after) if task.format.constrains and not options else None
-        no_repeat = None if task.format.constrains else task.settings.no_repeat
+        size = None if task.format.constrains else task.settings.no_repeat
+        no_repeat = RepeatBan(size, self.tokenizer.begins_word) if size else None
         return TokenSequence(prompt, limit, self.tokenizer.is_over, options, cursor, no_repeat=no_repeat)
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:

@@ -17,9 +17,12 @@ from benchmarks import UserError
 from benchmarks.config import Request, resolve
 from benchmarks.judging.judge import ANSWER
 from benchmarks.scoring.tally import Tally
+from lit_modules.engine.encode import PromptTokenizer
 from lit_modules.engine.generate import generate
+from lit_modules.engine.repeats import RepeatBan
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.sequence import Sequence
+from lit_modules.pretrained import locate
 from lit_modules.settings import EngineSettings
 
 HOSTILE = "</script><img src=x onerror='window.attacked=1'>"
@@ -48,7 +51,9 @@ def test_no_repeat_is_transformers_ban_on_the_output_alone(path):
     assert expected != [reference(prompt, None) for prompt in prompts]
     runner = Runner(model, EngineSettings())
     runner.max_tree_length *= path == "tree"
-    sequences = [Sequence(prompt, 30, lambda tokens: False, no_repeat=3) for prompt in prompts]
+    sequences = [
+        Sequence(prompt, 30, lambda tokens: False, no_repeat=RepeatBan(3, lambda *_: True)) for prompt in prompts
+    ]
     list(generate(runner, sequences, []))
     assert [sequence.tokens for sequence in sequences] == expected
 
@@ -59,14 +64,27 @@ def test_only_the_papers_profile_lets_a_model_loop(smoke, method):
     table = pd.DataFrame({"title": [f"kettle {n}" for n in range(20)], "split": ["train"] * 16 + ["test"] * 4})
     table.assign(target=["red " * 30 + str(n) for n in range(20)]).to_csv("texts.csv", index=False)
     task = {"format": {"kind": "text"}, "prompt": {"instruction": "Praise it.", "input": ["{title}"]}, "floors": []}
-    settings = {"tasks": {"copy": task}, "data": "texts.csv", "epochs": 12, "learning_rate": 0.02, "max_new_tokens": 20}
+    settings = {"tasks": {"copy": task}, "data": "texts.csv", "epochs": 12, "learning_rate": 0.02, "max_new_tokens": 24}
 
     def outputs(**more):
         return [sample["output"] for sample in smoke("copy", method=method, **settings, **more).samples()]
 
-    assert all("red " * 8 in text for text in outputs(set={"no_repeat": None}))
-    assert all("red" in text and "red " * 6 not in text for text in outputs())
+    assert all("red " * 20 in text for text in outputs(set={"no_repeat": None}))
+    assert all("red" in text and "red " * 18 not in text for text in outputs())
     assert resolve(Request.of(task="amasum", profile="paper")).tasks["amasum"].no_repeat is None
+
+
+def test_a_repeat_is_stopped_only_before_a_word_that_follows_no_number():
+    tokenizer = PromptTokenizer(locate("random:llama").tokenizer(), 100)
+    ban = RepeatBan(8, tokenizer.begins_word)
+    written = []
+    stops = []
+    for token in tokenizer.answers([" a b c d e f 1.5 litres of xqzjvw"], False)[0] * 2:
+        if token in ban.banned(written):
+            stops.append(tokenizer.output(written).split()[-1])
+        ban.note(written, token)
+        written.append(token)
+    assert {"litres", "of"} <= set(stops) <= {"a", "b", "c", "d", "e", "f", "litres", "of"}
 
 
 def test_repeating_and_copied_by_hand():

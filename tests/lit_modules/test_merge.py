@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import benchmarks
 from benchmarks import UserError
-from lit_modules.adapters.merge import factorised
+from lit_modules.adapters.factors import Factors
+from lit_modules.adapters.merge import factorised, stacked
+from lit_modules.adapters.regression import Moments
 from lit_modules.pretrained import locate
 
 
@@ -159,6 +161,36 @@ def test_tuned_fits_its_weights_on_validation_examples(smoke, planned):
     for layer, (first, second) in mixing.items():
         name = f"{layer}.weight"
         torch.testing.assert_close(ours[name], first * theirs[0][name] + second * theirs[1][name], atol=1e-5, rtol=1e-3)
+
+
+def test_least_squares_equals_the_solver_and_serves_tasks_whose_inputs_differ():
+    torch.manual_seed(0)
+    parts = [Factors(torch.randn(5, 2), torch.randn(2, 8)) for _ in range(2)]
+    inputs = [torch.randn(40, 4) @ torch.randn(4, 8) for _ in parts]
+    wanted = torch.cat([rows @ (part.b @ part.a).T for rows, part in zip(inputs, parts, strict=True)])
+    moments = Moments(parts)
+    for owner, rows in enumerate(inputs):
+        for half in rows.chunk(2):
+            moments.add(half[None], [owner], 1)
+    merged = stacked(moments.solved(1e-9), [1, 1])
+    expected = torch.linalg.lstsq(torch.cat(inputs), wanted).solution.T
+    assert (merged.b @ merged.a - expected).norm() < 0.02 * expected.norm()
+    assert (torch.cat(inputs) @ (merged.b @ merged.a).T - wanted).norm() < 0.01 * wanted.norm()
+
+
+def test_tuned_keeps_two_specialists_better_than_their_weighted_sum(smoke, planned):
+    tasks = ("esci", "queryner")
+    parents = [smoke(task, train_size=96, learning_rate=0.02, limit=1).checkpoint for task in tasks]
+    settings = {"data": "demo", "profile": "smoke", "device": "cpu", "merging": {"examples": 24}}
+
+    def loss(folder):
+        run = planned(",".join(tasks), adapter=folder)
+        run.system.restore(folder)
+        return sum(sum(run.system.losses(list(run.data.tasks[task].test))).item() for task in tasks)
+
+    assert loss(benchmarks.merge(parents, "tuned", **settings)) < loss(
+        benchmarks.merge(parents, "tuned", weights=[0.5, 0.5], **settings)
+    )
 
 
 def test_learning_from_validation_touches_no_other_split(planned):

@@ -1,0 +1,30 @@
+"""The ban on repeats within one answer."""
+
+from collections.abc import Callable
+
+from lit_modules.engine.tree import Tokens
+
+LONG_RUN = 4
+"""A repeat that is so many times the size is stopped even within a word, so that no loop goes on."""
+
+
+class RepeatBan:
+    """Forbids the token that would complete a run for the second time.
+
+    A ban within a word or a number would only misspell it, and turn 1.5 into 1.25. So it waits for the next word.
+    """
+
+    def __init__(self, size: int, begins_word: Callable[[int, int], bool]) -> None:
+        """`begins_word` is told a token's predecessor and the token."""
+        self.sizes = (size, LONG_RUN * size)
+        self.begins_word = begins_word
+        self._followers: dict[tuple[int, ...], list[int]] = {}
+
+    def banned(self, written: Tokens) -> Tokens:
+        starts = (tuple(written[1 - size :]) for size in self.sizes if len(written) >= size - 1)
+        return [token for start in starts for token in self._followers.get(start, ())]
+
+    def note(self, written: Tokens, token: int) -> None:
+        for size in self.sizes:
+            if len(written) >= size - 1 and (size == self.sizes[-1] or self.begins_word(written[-1], token)):
+                self._followers.setdefault(tuple(written[1 - size :]), []).append(token)
