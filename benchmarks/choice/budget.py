@@ -119,7 +119,7 @@ class BudgetedRace(Race):
         name = f"{contender.name}-{size or 0}"
         request = changed(contender.request, train_size=size) if size else contender.request
         settings = resolve(request)
-        restart = RESTART_SECONDS * settings.needs_model
+        restart = RESTART_SECONDS * (settings.needs_model or hasattr(settings, "features"))
         is_new = name not in self._seconds
         is_slow = writes(settings) and not settings.served
         if is_new and self._spare() < (MIN_SECONDS_OF_A_WRITER if is_slow else REPORT_SECONDS + restart):

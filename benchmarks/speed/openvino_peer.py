@@ -8,6 +8,7 @@ import json
 import resource
 import sys
 import time
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +44,13 @@ def generate(path: str) -> None:
     }
     pipeline = genai.ContinuousBatchingPipeline(job["model"], scheduler, "CPU", options)
     config = genai.GenerationConfig()
-    config.max_new_tokens = job["limit"]
     config.stop_token_ids = set(job["stop_token_ids"])
     config.apply_chat_template = False
     start = time.perf_counter()
+    # Requests that arrive together share nothing, so their common start is put into the cache first.
+    config.max_new_tokens = 1
+    pipeline.generate([commonprefix(job["prompts"])], [config])  # noqa: RUF071  These are texts, and no paths.
+    config.max_new_tokens = job["limit"]
     results = pipeline.generate(job["prompts"], [config] * len(job["prompts"]))
     seconds = time.perf_counter() - start
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
