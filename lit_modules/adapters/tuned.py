@@ -77,7 +77,8 @@ class TunedMerge(LanguageModel):
         """It takes knowing which adapter serves which task. Given weights are a wish to start from their sum."""
         known = {owner for name in self.tasks for owner in self.owners[name]}
         is_whole = len(known) == len(self.parents.folders) and all(self.owners[name] for name in self.tasks)
-        return is_whole and self.merging.weights is None
+        tasks_differ = len({tuple(self.owners[name]) for name in self.tasks}) > 1
+        return is_whole and tasks_differ and self.merging.weights is None
 
     @torch.no_grad()
     def _moments(self) -> dict[str, Moments]:

@@ -143,7 +143,12 @@ def test_what_cannot_be_merged_is_refused(other, options, cause):
 def test_tuned_fits_its_weights_on_validation_examples(smoke, planned):
     useful = shutil.copytree(smoke(train_size=64, learning_rate=0.01)["results"][0]["checkpoint"], "useful")
     parents = [useful, adapter("noise")]
-    settings = {"data": "demo", "profile": "smoke", "device": "cpu", "merging": {"examples": 48, "epochs": 3}}
+    settings = {
+        "data": "demo",
+        "profile": "smoke",
+        "device": "cpu",
+        "merging": {"examples": 48, "epochs": 3, "learning_rate": 0.1},
+    }
     tuned = benchmarks.merge(parents, "tuned", **settings)
 
     def test_loss(folder):
