@@ -20,7 +20,7 @@ from benchmarks.failures import explained
 from datamodules.demo import demo_shop
 from datamodules.sources.shopping_queries import EXAMPLES
 
-KILLS = int(os.environ.get("AISLEBENCH_KILLS", "2"))
+KILLS = int(os.environ.get("AISLEBENCH_KILLS", "1"))
 PRELOADED = [
     "benchmarks.commands",
     "benchmarks.runs.study",

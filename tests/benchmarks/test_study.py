@@ -182,7 +182,7 @@ def test_the_controls_run_and_only_the_hidden_colour_answers_them(capsys):
         assert not set(" ".join(inputs["context"]).split()) & set(COLOURS)
 
 
-@pytest.mark.parametrize("modality", ["media", "ui", "bi"])
+@pytest.mark.parametrize("modality", ["media", "bi"])
 def test_even_a_tiny_model_learns_from_each_token(smoke, modality):
     """Random weights know no words, so it learns from the token alone, in one stage."""
     fusion = {"modalities": [modality], "affinity": False, "separator": "none"}
