@@ -63,14 +63,14 @@ class TunedMerge(LanguageModel):
             self.backbone.load_adapter(Path(folder))
         self.backbone.restore_prompting(self.parents.folders[0])
         self.backbone.model.requires_grad_(False)
-        mixings = {}
+        mixings = []
         for layer, parts in self.layers.items():
             b = self.backbone.model.get_submodule(layer).lora_B["default"]
-            mixings[layer] = _Mixing(weights_for(len(parts), self.merging), parts, b.weight)
-            parametrize.register_parametrization(b, "weight", mixings[layer])
-        self.mixings = nn.ParameterList(mixing.weights for mixing in mixings.values())
+            mixings.append(_Mixing(weights_for(len(parts), self.merging), parts, b.weight))
+            parametrize.register_parametrization(b, "weight", mixings[-1])
+        self.mixings = nn.ParameterList(mixing.weights for mixing in mixings)
         if self.regresses:
-            self._regress(self._moments(), self.merging.shrinkage)
+            self._regress(self._moments())
 
     @property
     def regresses(self) -> bool:
@@ -107,10 +107,10 @@ class TunedMerge(LanguageModel):
         return moments
 
     @torch.no_grad()
-    def _regress(self, moments: dict[str, Moments], shrinkage: float) -> None:
+    def _regress(self, moments: dict[str, Moments]) -> None:
         for layer, weights in zip(self.layers, self.mixings, strict=True):
             if layer in moments:
-                self.layers[layer] = parts = moments[layer].solved(shrinkage)
+                self.layers[layer] = parts = moments[layer].solved(self.merging.shrinkage)
                 a = torch.cat([part.a for part in parts])
                 self.backbone.model.get_submodule(layer).lora_A["default"].weight[: len(a)] = a
                 weights.fill_(1)
