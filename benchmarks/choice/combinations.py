@@ -10,11 +10,11 @@ import numpy as np
 from scipy.optimize import minimize, nnls
 from scipy.special import log_softmax
 
+from benchmarks.choice.field import without
 from benchmarks.choice.trials import Trial, best_of, margin, merit
 from benchmarks.config import resolve
 from benchmarks.runs.folder import Results, RunFolder
 from benchmarks.runs.thresholds import threshold_of
-from benchmarks.scoring.tally import Tally
 from datamodules.examples import Example
 from datamodules.formats import make_format
 from datamodules.hashing import digest
@@ -40,13 +40,19 @@ def _shared(members: Sequence[Trial]) -> list[Example]:
     return [answers[id_].example for id_ in answers if all(id_ in member.answers for member in members)]
 
 
+def _side_by_side(members: Sequence[Trial]) -> list[tuple[Answer, ...]]:
+    """Gives each member's answer, for the examples that all have answered."""
+    examples = _shared(members)
+    return list(zip(*(_stored(member, examples) for member in members), strict=True))
+
+
 def _is_graded(trial: Trial) -> bool:
     return trial.run.settings.tasks[trial.result["task"]].format.kind == "grade"
 
 
 def _weights(members: Sequence[Trial]) -> list[float]:
     """Minimises the log loss, which also calibrates the sum, or for grades the squared error."""
-    rows = list(zip(*(_stored(member, _shared(members)) for member in members), strict=True))
+    rows = _side_by_side(members)
     if _is_graded(members[0]):
         grades = np.array([[answer.prediction for answer in row] for row in rows])
         return nnls(grades, np.array([row[0].example.target for row in rows]))[0].tolist()
@@ -75,28 +81,22 @@ def _samples(name: str, members: Sequence[Trial], rule: Rule) -> tuple[list[Samp
     return [answer.sample(name) for answer in answers], threshold
 
 
-def _tally(samples: Sequence[Sample], like: Trial) -> Tally:
-    counted = Tally(like.run.settings.tasks[like.result["task"]], whole_groups=False)
-    for sample in samples:
-        counted.add(sample)
-    return counted
-
-
 def _trial(name: str, members: Sequence[Trial], rule: Rule, shares: Sequence[float], parent: Path) -> Trial:
     """Stores the combination as a run on validation. Each member answers its share of the rows."""
     samples, threshold = _samples(name, members, rule)
-    own = {
+    combination = {
         "members": [str(member.run.folder) for member in members],
         "member_weights": list(rule.weights),
         "unsure_below": rule.unsure_below,
         "log_odds": threshold,
     }
-    flags = {key: value for key, value in members[0].request.flags.items() if key not in ("api", "model")}
-    request = replace(members[0].request, cell={"methods": {name: {"module": MODULE}}}, flags=flags | own)
-    request.flags["method"] = name
-    folder = RunFolder(parent / f"{name}-{digest(own)[:10]}", resolve(request), {})
+    flags = without(members[0].request, "api", "model").flags
+    request = replace(
+        members[0].request, cell={"methods": {name: {"module": MODULE}}}, flags=flags | combination | {"method": name}
+    )
+    folder = RunFolder(parent / f"{name}-{digest(combination)[:10]}", resolve(request), {})
     if not folder.finished:
-        counted = _tally(samples, members[0])
+        counted = members[0].tally_of(samples)
         seconds = float(np.dot(shares, [member.seconds_per_row for member in members])) * len(samples)
         cost = {
             "fit_seconds": sum(member.result["cost"]["fit_seconds"] for member in members),
@@ -141,13 +141,13 @@ def _cascade(scorers: list[Trial], dear: Trial, parent: Path) -> Trial | None:
     weights = [_weights([member])[0] for member in members]
     confidence = np.array([answer.confidence or 0 for answer in _stored(members[0], _shared(members))])
     rules = [Rule(weights, float(cut)) for cut in np.quantile(confidence, PASSED_SHARES)]
-    rule = max(rules, key=lambda rule: merit(_tally(_samples("cascade", members, rule)[0], dear)))
+    rule = max(rules, key=lambda rule: merit(dear.tally_of(_samples("cascade", members, rule)[0])))
     trial = _trial("cascade", members, rule, [1, float(np.mean(confidence < rule.unsure_below))], parent)
     return trial if margin(trial, members[0]) > 0 else None
 
 
 def _candidates_agree(first: Trial, second: Trial) -> bool:
-    pairs = zip(*(_stored(trial, _shared([first, second])) for trial in (first, second)), strict=True)
+    pairs = _side_by_side([first, second])
     return all(
         one.example.fields.get("candidate_ids") == other.example.fields.get("candidate_ids") for one, other in pairs
     )

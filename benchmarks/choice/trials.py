@@ -1,19 +1,23 @@
 """A system's answers to some rows, and paired tests between two that need not have answered the same ones."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.config import Request
+from benchmarks.layers import built_in
 from benchmarks.runs.folder import Results
 from benchmarks.scoring.compare import LEVEL
 from benchmarks.scoring.statistics import paired
 from benchmarks.scoring.tally import Tally, key_of
 from datamodules.samples import Estimate, Result, Sample
 from lit_modules.answer import Answer
+
+SHORTEST_TIMED_SECONDS = 1.0
+"""A shorter time on validation is mostly overhead and noise."""
 
 
 @dataclass(eq=False)
@@ -56,10 +60,20 @@ class Trial:
         return any(trial.run.settings.served for trial in (self, *self.members))
 
     @property
-    def cost(self) -> tuple[float, float]:
-        """Orders systems from the cheapest. A server's tokens count as dearer than any time on our own device."""
-        tokens = self.result["cost"]["prompt_tokens"] + self.result["cost"]["output_tokens"]
-        return self.is_served * (1 + tokens / self.result["n"]), self.seconds_per_row
+    def cost(self) -> tuple[float, ...]:
+        """Orders systems from the cheapest. A server's tokens count as dearer than any time on our own device.
+
+        Of two that are too quick to time, the simpler comes first, so that a busy moment cannot change the winner.
+        """
+        cost = self.result["cost"]
+        rows = self.result["n"]
+        tokens = self.is_served * (1 + (cost["prompt_tokens"] + cost["output_tokens"]) / rows)
+        seconds = max(cost["predict_seconds"], SHORTEST_TIMED_SECONDS) / rows
+        if self.result["floor"]:
+            return tokens, seconds
+        methods = [*built_in()["methods"], self.run.settings.method]
+        has_model = any(trial.run.settings.needs_model for trial in (self, *self.members))
+        return tokens, seconds, has_model, len(self.members), methods.index(self.run.settings.method)
 
     @property
     def metric(self) -> str:
@@ -95,12 +109,15 @@ class Trial:
         """Holds those that are known, since a race asks for its leader again and again."""
         return {}
 
-    def tally(self, others: "Trial") -> Tally:
+    def tally_of(self, samples: Iterable[Sample]) -> Tally:
         counted = Tally(self.run.settings.tasks[self.result["task"]], whole_groups=False)
-        for id_, sample in self.samples.items():
-            if id_ in others.samples:
-                counted.add(sample)
+        for sample in samples:
+            counted.add(sample)
         return counted
+
+    def tally(self, other: "Trial") -> Tally:
+        """Counts the rows that the other has answered too."""
+        return self.tally_of(sample for id_, sample in self.samples.items() if id_ in other.samples)
 
 
 class Lead(NamedTuple):

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from queue import Queue
+from tempfile import TemporaryDirectory
 from threading import Thread
 from typing import Any
 
@@ -19,17 +21,27 @@ class Worker:
         self._errors = subprocess.DEVNULL if quiet else None
         self._variables = variables or {}
         self._child: subprocess.Popen[bytes] | None = None
+        self._cleanup = ExitStack()
         self._reader = ThreadPoolExecutor(1)
 
-    def call(self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
-        """Raises TimeoutError once the process is killed for being late, and UserError for any other failure."""
-        self._child = child = self._child or subprocess.Popen(
+    def _start(self) -> subprocess.Popen[bytes]:
+        # A killed process cannot remove its temporary files, and they hold the user's rows.
+        scratch = self._cleanup.enter_context(TemporaryDirectory(prefix="aislebench-", ignore_cleanup_errors=True))
+        variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TMPDIR": scratch, **self._variables}
+        self._child = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **self._variables},
+            env=os.environ | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
         )
+        self._cleanup.enter_context(self._child)
+        self._cleanup.callback(self._child.kill)
+        return self._child
+
+    def call(self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
+        """Raises TimeoutError once the process is killed for being late, and UserError for any other failure."""
+        child = self._child or self._start()
         assert child.stdin
         assert child.stdout
         child.stdin.write(pickle.dumps((function, arguments)))
@@ -47,10 +59,8 @@ class Worker:
         return value
 
     def close(self) -> None:
-        if self._child:
-            with self._child:
-                self._child.kill()
-            self._child = None
+        self._child = None
+        self._cleanup.close()
 
 
 def _read_calls(calls: Queue[Any]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from math import inf
+from pathlib import Path
 from typing import Any
 
 from datamodules.examples import Example
@@ -18,6 +19,13 @@ from lit_modules.backends.logprobs import option_scores
 from lit_modules.backends.replies import Reply, cut_off_in_thought
 from lit_modules.features.summaries import needed_items
 from lit_modules.settings import LanguageModelSettings
+
+Tokens = tuple[int, float]
+"""About how many prompt tokens, and at most how many output tokens."""
+
+
+def _total(sizes: Collection[Tokens]) -> Tokens:
+    return sum(prompt for prompt, _ in sizes), sum(output for _, output in sizes)
 
 
 def _token_ends(text: str) -> range:
@@ -91,26 +99,25 @@ class Server:
     def reply(self, prompts: Sequence[Prompt], limit: int) -> list[str]:
         return [reply["text"].strip() for reply in self._replies(prompts, [limit] * len(prompts))]
 
-    def _requests(self, tasks: Collection[Task]) -> Iterator[tuple[Request, int, float]]:
-        """Gives each request of a run, with its estimated prompt tokens and its limit of output tokens."""
+    def _requests(self, tasks: Collection[Task]) -> Iterator[tuple[Path, Tokens]]:
+        """Gives each request of a run by its place in the cache, with its size."""
         for task in tasks:
             for example in chain(task.test, task.validation):
                 prompt, limit, _ = self._asked(task, example)
                 request = self._request(prompt, limit)
                 prompt_tokens = sum(len(_token_ends(turn["content"])) for turn in prompt.messages())
-                yield request, prompt_tokens, request.get("max_tokens") or request.get("max_completion_tokens") or inf
+                output_tokens = request.get("max_tokens") or request.get("max_completion_tokens") or inf
+                yield self.client.cache_path(request), (prompt_tokens, output_tokens)
 
-    def tokens(self, tasks: Collection[Task]) -> tuple[int, float]:
-        """Gives about how many prompt tokens a run takes, and at most how many output tokens, cached or not."""
-        distinct = {self.client.cache_path(request): sizes for request, *sizes in self._requests(tasks)}.values()
-        return int(sum(prompt for prompt, _ in distinct)), sum(output for _, output in distinct)
+    def tokens(self, tasks: Collection[Task]) -> Tokens:
+        """Gives the size of a whole run, cached or not."""
+        return _total(dict(self._requests(tasks)).values())
 
     def plan(self, tasks: Collection[Task]) -> str:
-        asked = [(self.client.cache_path(request), sizes) for request, *sizes in self._requests(tasks)]
+        asked = list(self._requests(tasks))
         total = len(asked)
         unpaid = {path: sizes for path, sizes in asked if not path.exists()}
-        prompt_tokens = sum(prompt for prompt, _ in unpaid.values())
-        output_tokens = sum(output for _, output in unpaid.values())
+        prompt_tokens, output_tokens = _total(unpaid.values())
         outputs = "no limit on" if output_tokens == inf else f"at most {output_tokens:,}"
         unseen = sum(len(items) for task in tasks for items in needed_items(task, task.test).values())
         more = f" Photos and summaries of {unseen:,} items come on top, unless cached." if unseen else ""

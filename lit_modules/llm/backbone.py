@@ -16,6 +16,7 @@ from transformers import (
 from datamodules.errors import UserError
 from lit_modules.adapters.lora import merge_lora, new_lora, stored_lora
 from lit_modules.adapters.prompting import adapter_tokenizer, answers_after_generation_prompt, mark_template_position
+from lit_modules.engine.decoder import can_fuse
 from lit_modules.engine.encode import PromptTokenizer
 from lit_modules.engine.runner import Runner
 from lit_modules.engine.sizes import activation_bytes, fitted
@@ -179,11 +180,12 @@ class Backbone:
     def for_prediction(self) -> None:
         """In float32 the fused decoder takes a plain adapter as it is. Any other is merged first."""
         only_trees = self.runner.max_tree_length >= self.tokenizer.max_length
-        if only_trees and self.model.dtype == torch.float32:
+        keeps_adapter = self.model.dtype == torch.float32 and can_fuse(self.model)
+        if only_trees and keeps_adapter:
             self.runner.fuse()
         if not self.runner.decoder:
             self.merge_adapter()
-        if only_trees:
+        if only_trees and not keeps_adapter:
             self.runner.fuse()
         # Other models may read a layer's weight directly.
         if self.adapted is None and self.runner.max_tree_length and not self.runner.decoder:

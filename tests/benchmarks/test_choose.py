@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tempfile
 import time
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -20,7 +21,7 @@ from benchmarks.choice import combinations
 from benchmarks.choice.budget import seconds_in
 from benchmarks.choice.calibration import calibration_error, fit_calibration
 from benchmarks.choice.race import OUT_OF_REACH, Contender, Race
-from benchmarks.choice.trials import Trial, best_of
+from benchmarks.choice.trials import Trial, best_of, cheapest_as_good
 from benchmarks.choice.worker import Worker
 from benchmarks.config import Request, resolve
 from benchmarks.runs.run import Run
@@ -88,10 +89,35 @@ def test_with_no_time_a_floor_wins_and_ships():
     assert benchmarks.compare([run]).headlines("categories")[0].label == "majority"
 
 
-def test_a_late_worker_is_killed():
+def test_a_late_worker_is_killed_and_leaves_no_temporary_file():
     worker = Worker()
+    left = Path(worker.call(tempfile.mkdtemp))
+    assert left.exists()
     with pytest.raises(TimeoutError):
         worker.call(time.sleep, 600, timeout=0.1)
+    assert not left.exists()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "cheapest"),
+    [
+        ({"boosted": 0.01, "linear": 0.6}, "linear"),
+        ({"linear": 9, "boosted": 3}, "boosted"),
+        ({"lora": 0.1, "boosted": 0.2}, "boosted"),
+    ],
+)
+def test_only_a_time_that_can_be_measured_decides_between_equal_systems(seconds, cheapest, accuracy_task):
+    trials = []
+    for method, taken in seconds.items():
+        trial = simulated(0.9, 60, np.random.default_rng(0), accuracy_task)
+        trial.run.settings = resolve(Request.of(task="esci", method=method, metrics=["micro_f1"]))
+        trial.result |= {
+            "floor": False,
+            "n": 60,
+            "cost": {"predict_seconds": taken, "prompt_tokens": 0, "output_tokens": 0},
+        }
+        trials.append(trial)
+    assert cheapest_as_good(trials).run.settings.method == cheapest
 
 
 def test_calibration_is_a_logistic_regression_and_mends_overconfidence():
