@@ -429,7 +429,15 @@ profiles:
       categories: {limit: 2000, text_tokens: 64}
       matching: {limit: 2500, validation_size: 500, text_tokens: 160, field_tokens: 40}
       attributes: {limit: 500, text_tokens: 96}
-      bundles: &quick-bundles {method: per-candidate, train_size: 1024, limit: 1000, field_tokens: 28}
+      bundles: &quick-bundles
+        method: per-candidate
+        train_size: 1024
+        limit: 1000
+        field_tokens: 28
+        methods:
+          bundle-llm: # A letter that follows its title has read it, which a small model needs.
+            prompt: {input: ["Bundle:", "{number}. {context}", "Candidates:", "{candidates}: {letter}"]}
+            curriculum: 0.7
       pog: *quick-bundles
       pog_dense: *quick-bundles
       spotify: *quick-bundles
@@ -499,6 +507,7 @@ profiles:
         negatives: uniform
         max_length: 4096
         features: &paper-features
+          owners: true
           image_encoder: Salesforce/blip2-opt-2.7b
           text_encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
           graph: {learning_rate: 1.0e-3, most_steps: null, epochs: 1000, patience: 10}
@@ -645,8 +654,10 @@ studies:
       - &fused-control {<<: *token-control, label: media token, stages: [[text, fusion]], fusion.modalities: [[text, media]]}
       - {<<: *fused-control, label: ui token, fusion.modalities: [[text, ui]]}
       - {<<: *fused-control, label: bi token, fusion.modalities: [[text, bi]]}
-      - &lettered-control {task: token-control, method: bundle-llm, label: first stage, stages: [[text]], train_size: 320, limit: 100}
-      - {<<: *lettered-control, label: both stages, stages: [[text, fusion]]}
+      - &lettered-control {task: token-control, method: bundle-llm, label: text only, stages: [[text]], train_size: 800, limit: 100}
+      - &fused-letters {<<: *lettered-control, label: media token, stages: [[text, fusion]], fusion.modalities: [[text, media]]}
+      - {<<: *fused-letters, label: ui token, fusion.modalities: [[text, ui]]}
+      - {<<: *fused-letters, label: bi token, fusion.modalities: [[text, bi]]}
       - &photo-control
         task: photo-control
         method: [title-only, vst]

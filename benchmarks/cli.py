@@ -7,6 +7,7 @@ from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from benchmarks.console import printable
 from benchmarks.failures import explained
 from benchmarks.libraries import as_program, is_debugging
 from datamodules.errors import UserError
@@ -157,7 +158,7 @@ def reported(command: Callable[..., object], options: dict[str, Any]) -> int:
     except UserError as error:
         if is_debugging():
             traceback.print_exc()
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         return 2
     except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         print(f"Error: cannot use {error.filename}: {error.strerror}. Choose another path.", file=sys.stderr)

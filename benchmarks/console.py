@@ -1,16 +1,30 @@
 """Results go to standard output, and progress to standard error."""
 
+import re
 import sys
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A title or a model's output may hold control characters, which a terminal would obey."""
+    return CONTROL.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n"))
+
+
+class _TextConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:  # type: ignore[override]
+        return super().render_str(printable(text), **options)
 
 
 def _console(stderr: bool) -> Console:
     # Markup stays off, so that brackets in a user's text are printed as they are.
     on_screen = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(
+    return _TextConsole(
         stderr=stderr,
         quiet=_is_follower(),
         markup=False,

@@ -28,7 +28,7 @@ def read_config(path: Path) -> Layer:
         for method in config["methods"].values():
             if method.get("module") == LANGUAGE_MODEL:
                 method["module"] = RERANKER
-    config.setdefault("start_from", None)
+    config = {"start_from": None, "curriculum": 0} | config
     earlier = [name for name, task in tasks.items() if isinstance(task, dict) and "data_version" not in task]
     rules: Layer = {"data_version": 1, "max_left_out": 1, "shots_by": "seeded", "options": None, "no_repeat": None}
     # A task of the user's may bear the name of one that is built in today, and must not take on its settings.

@@ -73,6 +73,8 @@ class Catalogue:
     users: Callable[[], csr_array] | None = None
     """Reads user-item rows that are not the baskets themselves."""
     users_file: Path | None = None
+    users_own_bundles: Callable[[], bool] | None = None
+    """Tells whether most test bundles lie whole among one user's items, as when each is somebody's order."""
     tensors: dict[str, Path] = field(default_factory=dict)
     """Vectors that the publisher supplies, by modality."""
     texts: dict[str, dict[int, str]] = field(default_factory=dict)

@@ -64,9 +64,13 @@ class Task:
         if self.has_items:
             unseen = self.catalogue.popularity[self.pools["test"]["target"].to_numpy(int)] == 0
             self.source.counts["test questions about an item that training never saw"] = int(unseen.sum())
-        if self.pools[tested := self.settings.test_on].empty:
-            raise UserError(f"{self.source.path} has no {tested} rows for {self.name}. Add some, or choose other data.")
+        self.require(self.settings.test_on)
         return self
+
+    def require(self, split: str) -> None:
+        if self.pools[split].empty:
+            other = "use --set split=random" if self.source.from_table else "choose other data"
+            raise UserError(f"{self.source.path} has no {split} rows for {self.name}. Add some, or {other}.")
 
     @property
     def has_items(self) -> bool:

@@ -209,6 +209,8 @@ class FeatureSettings(Section):
     text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     supplied: bool = True
     """Whether to use a folder's own media and user-item tensors."""
+    owners: bool = False
+    """Whether to use user-item vectors even if the users' items give the test bundles away."""
     graph: GraphSettings = GraphSettings()
 
 
@@ -241,6 +243,8 @@ class HybridSettings(LanguageModelSettings, ItemVectorSettings):
 
     stages: Annotated[list[Stage], STRUCTURE | Use.FIXED] = ["text", "fusion"]
     fusion: Annotated[FusionSettings, STRUCTURE | Use.FIXED] = FusionSettings()
+    curriculum: Annotated[Fraction, TRAINING] = 0.0
+    """Over this share of the first stage's steps, a question grows from two candidates to all of them."""
 
     @field_validator("stages")
     @classmethod

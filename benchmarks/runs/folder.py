@@ -167,11 +167,14 @@ class RunFolder:
                 saved = run_settings(saved.model_dump())
             pairs.insert(0, (saved.identity(), self.settings.identity()))
         for before, now in ((flattened(old), flattened(new)) for old, new in pairs):
+            # Other rules of reading matter only if they give other data, which the fingerprints show.
+            keys = [
+                key for key in before | now if before.get(key) != now.get(key) and not key.endswith(".data_version")
+            ]
+            # Another task changes all of the task's settings, and naming those would hide the cause.
             changes = [
                 f"{key} was {before.get(key)} and is now {now.get(key)}"
-                for key in before | now
-                # Other rules of reading matter only if they give other data, which the fingerprints show.
-                if before.get(key) != now.get(key) and not key.endswith(".data_version")
+                for key in (["task"] if "task" in keys else keys)
             ]
             if changes:
                 raise UserError(f"{self.path} holds a different run: {'; '.join(changes[:4])}. {cure}")

@@ -18,6 +18,8 @@ from datamodules.sources import bundle_files
 from datamodules.sources.bundle_files import Bundle, Items
 from datamodules.sources.questions import WHOLE, Questions
 
+OWNER_SAMPLE = 200
+
 
 class Bundles(Questions):
     demo_part = "bundles"
@@ -84,6 +86,19 @@ class Bundles(Questions):
         if users.exists():
             catalogue.users_file = users
             catalogue.users = cache(lambda: incidence(*read_id_lines(users, count)[1:], count))
+            if self.settings.data_version > 1:
+                catalogue.users_own_bundles = cache(self._users_own_bundles)
+
+    def _users_own_bundles(self) -> bool:
+        """Pairs do not count, since some user has any two items that go together."""
+        tested = [bundle.items for bundle in self._bundles.values() if bundle.split == "test" and len(bundle.items) > 2]
+        assert self.catalogue.users
+        users = self.catalogue.users()
+        if not (tested and users.nnz):
+            return False
+        sample = incidence_of(tested[:OWNER_SAMPLE], len(self.catalogue.ids))
+        most_shared = (users @ sample.T).max(axis=0).toarray().ravel()
+        return bool(np.mean(most_shared == sample.sum(axis=1)) > 0.5)
 
     def _split(self, bundles: dict[str, Bundle], count: int) -> dict[str, Bundle]:
         name_of = {bundle.key or name: name for name, bundle in bundles.items()}

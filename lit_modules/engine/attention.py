@@ -96,10 +96,10 @@ class _Blocks:
             self._tensors = torch.from_numpy(rows.reshape(-1)).to(query.device), mask
         index, mask = self._tensors
         key, value = (functional.embedding(index, rows).view(blocks, key_heads, -1, width) for rows in (key, value))
-        if not query.is_cpu:
+        if not query.is_cpu or query.dtype == torch.float32:
             with without_cudnn_attention():
                 return functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
-        # On blocks this small, two products beat the CPU's fused kernel.
+        # In bfloat16 and on blocks this small, two products beat the CPU's fused kernel.
         weights = ((query * scale) @ key.mT).add_(mask).softmax(-1)
         return functional.dropout(weights, dropout, training=dropout > 0) @ value
 

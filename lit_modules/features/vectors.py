@@ -37,7 +37,12 @@ def available(task: Task, settings: ItemVectorSettings, wanted: Iterable[str]) -
         "ui": catalogue.histories or bool(catalogue.users_file and catalogue.users_file.stat().st_size),
         "bi": not catalogue.histories and task.settings.split != "cold",  # No cold item has a training bundle.
     }
-    return [name for name in NAMES if name in wanted and (has[name] or name in supplied)]
+    names = [name for name in NAMES if name in wanted and (has[name] or name in supplied)]
+    may_leak = "ui" in names and not settings.features.owners
+    if may_leak and catalogue.users_own_bundles and catalogue.users_own_bundles():
+        task.source.counts["user-item files left out, since their users own most test bundles"] = 1
+        names.remove("ui")
+    return names
 
 
 def check_files(task: Task, settings: ItemVectorSettings, wanted: Iterable[str]) -> None:

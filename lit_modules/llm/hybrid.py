@@ -1,5 +1,6 @@
 """`bundle-llm`: a language model whose items are a title and a feature token, trained in stages."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -8,10 +9,13 @@ from typing import Any
 from safetensors.torch import save_file
 
 from datamodules.errors import UserError
+from datamodules.examples import Example
 from datamodules.task import Task
 from lit_modules.adapters.card import read_card
+from lit_modules.engine.tree import Tokens
 from lit_modules.features.vectors import ItemVectors, available, check_files, load_weights, vector_inputs
 from lit_modules.hardware import device_of
+from lit_modules.llm.candidates import eased
 from lit_modules.llm.fusion import Fusion
 from lit_modules.llm.module import LanguageModel
 from lit_modules.settings import HybridSettings, LanguageModelSettings, Stage
@@ -53,9 +57,8 @@ class HybridModel(LanguageModel):
     def stage_hyperparameters(self) -> list[dict[str, Any]]:
         """The text stage knows nothing of features, so all variants of fusion share its checkpoint."""
         (text,) = super().stage_hyperparameters()
-        fused = {
-            key: text.pop(key) for key in HybridSettings.model_fields.keys() - LanguageModelSettings.model_fields.keys()
-        }
+        of_features = HybridSettings.model_fields.keys() - {*LanguageModelSettings.model_fields, "curriculum"}
+        fused = {key: text.pop(key) for key in of_features}
         fused |= {"catalogue": self.task.catalogue.fingerprint, "vector_inputs": self._vector_inputs}
         return [
             text | (fused if stage != "text" else {}) | {"stages": list(self.stages[:count])}
@@ -107,6 +110,16 @@ class HybridModel(LanguageModel):
         self.tokenizer.slot_tokens = fusion.tokens
         self.runner.embed = fusion.embed
         return fusion
+
+    def paced(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Gives a step's questions as the curriculum has them. Training without an end has none."""
+        steps = self.settings.curriculum * self.steps
+        if not (self.training and self.stage == self.stages[0] and 0 < steps < math.inf):
+            return examples
+        return [eased(example, self.steps_done / steps, self.steps_done) for example in examples]
+
+    def supervised(self, examples: Sequence[Example]) -> tuple[list[Tokens], list[Tokens]]:
+        return super().supervised(self.paced(examples))
 
     def features(self) -> list[str]:
         return self.fusion.names if self.fusion else []

@@ -19,26 +19,19 @@ from datamodules.whole_catalogue import is_unlisted, with_candidates
 from lit_modules.answer import Answer
 from lit_modules.engine.encode import Encoded
 from lit_modules.engine.tree import shared_length
+from lit_modules.llm.candidates import START, only
 from lit_modules.llm.hybrid import HybridModel
 from lit_modules.objectives import candidate_loss
 from lit_modules.recommenders.recommender import has_ranker
 from lit_modules.recommenders.settings import PerCandidateSettings
 from lit_modules.settings import SystemSettings
 
-START = "start_scores"
-"""The field that holds, for each candidate, the score to which the model's own is added."""
 NEGATIVES = 9
 """Of a shortlist, a training question keeps so many besides its target."""
 
 
-def _only(example: Example, places: Sequence[int]) -> Example:
-    keys = example.fields.keys() & {"candidates", "candidate_ids", START}
-    kept = {key: [example.fields[key][place] for place in places] for key in keys}
-    return replace(example, fields=example.fields | kept)
-
-
 def alone(example: Example, place: int) -> Example:
-    return _only(example, [place])
+    return only(example, [place])
 
 
 def _thinned(example: Example) -> Example:
@@ -46,7 +39,7 @@ def _thinned(example: Example) -> Example:
     ids = example.fields["candidate_ids"]
     others = [place for place, id_ in enumerate(ids) if id_ != example.target]
     sample = Random(example.id).sample(others, min(NEGATIVES, len(others)))
-    thinned = _only(example, [ids.index(example.target), *sample])
+    thinned = only(example, [ids.index(example.target), *sample])
     if sample and START in thinned.fields:
         thinned.fields[START][0] -= math.log(len(others) / len(sample))
     return thinned
@@ -179,7 +172,7 @@ class PerCandidate(HybridModel):
     def losses(self, examples: Sequence[Example]) -> Iterator[Tensor]:
         shard, counts = self.share_of(len(examples))
         listed = self.shortlisted(self.task, [examples[number] for number in shard])
-        for pack in self._scored(list(map(self._for_loss, listed))):
+        for pack in self._scored(self.paced(list(map(self._for_loss, listed)))):
             losses = [candidate_loss(example, scores) for example, _, scores in pack]
             yield torch.stack(losses).sum() * counts / len(examples)
             del pack, losses  # Else their graph would last through the next pack's forward pass.

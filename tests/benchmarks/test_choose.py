@@ -300,3 +300,13 @@ def test_on_two_devices_it_ships_a_ranker_of_the_whole_catalogue(cli):
     assert cli("predict", "chosen", "--input", "new.csv", "--out", "out.csv", "--top", 15)[0] == 0
     assert len(set(json.loads(pd.read_csv("out.csv")["top"][0])) - {"1", "2"}) == 15
     assert len(pd.read_csv(benchmarks.export("chosen", "model") / "related.csv")) > 100
+
+
+def test_no_race_starts_on_a_table_without_test_rows():
+    noisy_table().assign(split=["train", "train", "validation"] * 300).to_csv("products.csv", index=False)
+    settings = {"task": "categories", "data": "products.csv", "profile": "smoke", "method": "linear"}
+    with pytest.raises(UserError, match=r"no test rows .* split=random"):
+        benchmarks.choose(**settings)
+    with pytest.raises(UserError, match="no test rows"):
+        benchmarks.study("shortlist", **settings)
+    assert not list(Path().rglob("results.json"))

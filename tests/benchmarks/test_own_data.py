@@ -230,3 +230,13 @@ def test_ndcg_per_query_equals_scikit_learns(smoke):
             if len(own) > 1 and own["gain"].any()
         ]
         assert result["metrics"]["ndcg@10"]["value"] == pytest.approx(np.mean(each))
+
+
+def test_control_characters_in_a_table_never_reach_the_terminal(cli):
+    rows = [{"title": f"lamp \x1b[2J {n}", "category": f"{'ab'[n % 2]}\x1b]0;x"} for n in range(40)]
+    pd.DataFrame(rows).to_csv("products.csv", index=False)
+    for words in (["data"], ["run", "benchmark", "--method", "linear"]):
+        status, output, error = cli(*words, "--task", "categories", "--data", "products.csv")
+        assert status == 0
+        assert "a\ufffd]0;x" in output
+        assert "\x1b" not in output + error

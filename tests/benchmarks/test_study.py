@@ -170,7 +170,9 @@ def test_the_controls_run_and_only_the_hidden_colour_answers_them(capsys):
         ("per-candidate media token", "per-candidate text only"),
         ("per-candidate ui token", "per-candidate text only"),
         ("per-candidate bi token", "per-candidate text only"),
-        ("bundle-llm both stages", "bundle-llm first stage"),
+        ("bundle-llm media token", "bundle-llm text only"),
+        ("bundle-llm ui token", "bundle-llm text only"),
+        ("bundle-llm bi token", "bundle-llm text only"),
         ("vst untuned", "title-only untuned"),
         ("lora on titles and summaries", "lora on titles"),
     ]

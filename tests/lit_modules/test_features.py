@@ -110,3 +110,20 @@ def test_missing_photos_are_masked_and_reported(cli, demo, lost):
         "run", "benchmark", "--task", "bundles", "--profile", "smoke", "--data", folder, "--limit", 2
     )
     assert (status, f"{lost} items masked for lack of a media vector" in output) == (0, True)
+
+
+def test_users_who_own_the_test_bundles_give_no_vectors(loaded, demo):
+    folder = demo("bundles")
+    settings = ItemVectorSettings(method="m", module="m")
+    assert vectors.available(loaded("bundles", data=folder), settings, ["ui", "bi"]) == ["ui", "bi"]
+
+    given, asked = ((folder / f"bi_test_{part}.txt").read_text().splitlines() for part in ("input", "gt"))
+    with (folder / "ui_full.txt").open("a") as users:
+        users.writelines(f"{one}, 0, {other.partition(',')[2]}\n" for one, other in zip(given, asked, strict=True))
+    fitted = loaded("bundles", data=folder)
+    torch.save(torch.ones(len(fitted.catalogue.ids), 4), folder / "item_cf_feature.pt")
+    for task in (fitted, loaded("bundles", data=folder)):
+        assert vectors.available(task, settings, ["ui", "bi"]) == ["bi"]
+        assert any("own most test bundles" in reason for reason in task.source.counts)
+    as_in_the_paper = ItemVectorSettings(method="m", module="m", features={"owners": True})
+    assert vectors.available(task, as_in_the_paper, ["ui"]) == ["ui"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning import Trainer
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -251,3 +252,28 @@ def test_the_affinity_by_hand(planned):
     size = (table[offered].norm() / table[table.any(1)].norm(dim=1).mean()).log1p()
     expected = 30 * weights @ torch.tensor([cosines.mean(), cosines.max(), size, 1])
     torch.testing.assert_close(system.fusion.closeness(given, [offered])[0], expected)
+
+
+@pytest.mark.parametrize("method", ["bundle-llm", "per-candidate"])
+def test_a_curriculum_grows_the_first_stages_questions_and_no_others(method, monkeypatch):
+    module, data = benchmarks.load(
+        task="bundles", profile="smoke", method=method, curriculum=0.5, train_size=64, candidates=8
+    )
+    paced = module.paced
+    counts = {True: [], False: []}
+
+    def watched(examples):
+        shown = paced(examples)
+        for before, after in zip(examples, shown, strict=True):
+            titles = dict(zip(after.fields["candidate_ids"], after.fields["candidates"], strict=True))
+            assert after.target in titles
+            assert titles.items() <= set(zip(before.fields["candidate_ids"], before.fields["candidates"], strict=True))
+        counts[module.training].append(len(titles))
+        return shown
+
+    monkeypatch.setattr(module, "paced", watched)
+    for stage in (0, 1):
+        module.set_stage(stage)
+        Trainer(max_epochs=1, barebones=True, accelerator="cpu").fit(module, data)
+    assert counts[True] == [2, 3, 4, 6, *[8] * 12]
+    assert set(counts[False]) == {8}
