@@ -17,6 +17,8 @@ ANCHOR = "\n"
 """Precedes an answer while it is tokenised, so that SentencePiece adds no space of its own."""
 BLANK_LINE = "\n\n"
 LONGEST_TOKEN = 32
+SPACE_MARKS = "Ġ▁"
+"""A byte-level vocabulary and SentencePiece write a leading space so."""
 
 
 class Encoded(NamedTuple):
@@ -204,6 +206,19 @@ class PromptTokenizer:
         text = self._decode([previous, token])[len(before) :]
         goes_on = text[:1].isascii() and text[:1].isalnum() and not before[-1:].isspace()
         return not (goes_on or before[-1:].isdigit() or text.strip()[:1].isdigit())
+
+    def spellings(self, token: int) -> Tokens:
+        """Gives the tokens that differ from this one only in the case of A to Z, or in a leading space."""
+        return self._spellings.get(token) or [token]
+
+    @cached_property
+    def _spellings(self) -> dict[int, Tokens]:
+        by_word: dict[str, Tokens] = {}
+        for piece, token in self._tokenizer.get_vocab().items():
+            word = piece.lstrip(SPACE_MARKS)
+            if word.isascii() and word.isalpha():
+                by_word.setdefault(word.lower(), []).append(token)
+        return {token: tokens for tokens in map(sorted, by_word.values()) for token in tokens}
 
     def _decode(self, tokens: Tokens) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=False)

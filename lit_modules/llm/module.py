@@ -247,7 +247,7 @@ class LanguageModel(Learner):
         options = self.tokenizer.pieces(task.format.options(example.fields), True)
         cursor = Cursor.start(trie_after) if task.format.constrains and not options else None
         size = None if task.format.constrains else task.settings.no_repeat
-        no_repeat = RepeatBan(size, self.tokenizer.begins_word) if size else None
+        no_repeat = RepeatBan(size, self.tokenizer.begins_word, self.tokenizer.spellings) if size else None
         return TokenSequence(prompt, limit, self.tokenizer.is_over, options, cursor, no_repeat=no_repeat)
 
     def answer(self, task: Task, examples: Sequence[Example]) -> list[Answer]:

@@ -52,7 +52,8 @@ def test_no_repeat_is_transformers_ban_on_the_output_alone(path):
     runner = Runner(model, EngineSettings())
     runner.max_tree_length *= path == "tree"
     sequences = [
-        Sequence(prompt, 30, lambda tokens: False, no_repeat=RepeatBan(3, lambda *_: True)) for prompt in prompts
+        Sequence(prompt, 30, lambda tokens: False, no_repeat=RepeatBan(3, lambda *_: True, lambda token: [token]))
+        for prompt in prompts
     ]
     list(generate(runner, sequences, []))
     assert [sequence.tokens for sequence in sequences] == expected
@@ -76,7 +77,7 @@ def test_only_the_papers_profile_lets_a_model_loop(smoke, method):
 
 def test_a_repeat_is_stopped_only_before_a_word_that_follows_no_number():
     tokenizer = PromptTokenizer(locate("random:llama").tokenizer(), 100)
-    ban = RepeatBan(8, tokenizer.begins_word)
+    ban = RepeatBan(8, tokenizer.begins_word, tokenizer.spellings)
     written = []
     stops = []
     for token in tokenizer.answers([" a b c d e f 1.5 litres of xqzjvw"], False)[0] * 2:
@@ -85,6 +86,16 @@ def test_a_repeat_is_stopped_only_before_a_word_that_follows_no_number():
         ban.note(written, token)
         written.append(token)
     assert {"litres", "of"} <= set(stops) <= {"a", "b", "c", "d", "e", "f", "litres", "of"}
+
+
+def test_a_repeat_in_other_letter_case_is_a_repeat():
+    tokenizer = PromptTokenizer(locate("random:llama").tokenizer(), 100)
+    ban = RepeatBan(3, lambda *_: True, tokenizer.spellings)
+    lower, upper = ([tokenizer.stock.convert_tokens_to_ids(letter) for letter in word] for word in ("xqz", "XQZ"))
+    for place, token in enumerate(lower):
+        ban.note(lower[:place], token)
+    assert {lower[2], upper[2]} <= set(ban.banned([*lower, *upper[:2]]))
+    assert not ban.banned([*lower, upper[1], upper[0]])
 
 
 def test_repeating_and_copied_by_hand():
