@@ -22,6 +22,6 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q $(PIP_FLAGS) torch==2.13.0
+	$(BIN)/pip install -q $(PIP_FLAGS) -e '.[dev]'
 	touch $@

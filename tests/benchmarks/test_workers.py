@@ -70,6 +70,7 @@ def serial():
 def cluster():
     pytest.importorskip("ray")
     variables = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    variables["RAY_worker_niceness"] = "0"  # Else its workers would wait for the other tests.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", CLUSTER], env=variables, text=True, **pipes) as owner:
         yield next(line.strip() for line in owner.stdout if line.startswith("127.0.0.1:"))
