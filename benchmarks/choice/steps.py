@@ -59,7 +59,7 @@ def plan(request: Request, folder: Path) -> Plan:
     read = time.monotonic()
     _download(run)
     (task,) = run.data.tasks.values()
-    task.require("test")  # Else the race would be run before its winner could not be tested.
+    task.require("test")  # A race is wasted if its winner cannot be tested.
     rows = len(task.train) if run.settings.trains else 0
     server = getattr(run.system, "server", None)
     is_fetched = run.system is None and task.settings.data == "official"

@@ -172,12 +172,10 @@ class RunFolder:
                 key for key in before | now if before.get(key) != now.get(key) and not key.endswith(".data_version")
             ]
             # Another task changes all of the task's settings, and naming those would hide the cause.
-            changes = [
-                f"{key} was {before.get(key)} and is now {now.get(key)}"
-                for key in (["task"] if "task" in keys else keys)
-            ]
-            if changes:
-                raise UserError(f"{self.path} holds a different run: {'; '.join(changes[:4])}. {cure}")
+            named = ["task"] if "task" in keys else keys[:4]
+            if named:
+                changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in named)
+                raise UserError(f"{self.path} holds a different run: {changes}. {cure}")
 
     def make_room(self) -> None:
         """Removes the files of a run that is not this one. Files of other names stay."""

@@ -94,7 +94,7 @@ class StudyRun:
         """The first seed of each label races. A cell that is stopped early gives way to its last trial."""
         first = {cell.label: cell for cell in reversed(cells)}
         for task in load_data(cells[0].settings).tasks.values():
-            task.require("test")  # Else the race would be run before its winner could not be tested.
+            task.require("test")  # A race is wasted if its winner cannot be tested.
         race = _CellRace(self, first, workers)
         race.run([Contender(label, first[label].request) for label in reversed(first)], workers.slots or 1)
         for label in (label for label, reason in race.stopped.items() if reason == OUT_OF_REACH):

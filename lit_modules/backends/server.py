@@ -20,11 +20,11 @@ from lit_modules.backends.replies import Reply, cut_off_in_thought
 from lit_modules.features.summaries import needed_items
 from lit_modules.settings import LanguageModelSettings
 
-Tokens = tuple[int, float]
+RequestSize = tuple[int, float]
 """About how many prompt tokens, and at most how many output tokens."""
 
 
-def _total(sizes: Collection[Tokens]) -> Tokens:
+def _total(sizes: Collection[RequestSize]) -> RequestSize:
     return sum(prompt for prompt, _ in sizes), sum(output for _, output in sizes)
 
 
@@ -99,7 +99,7 @@ class Server:
     def reply(self, prompts: Sequence[Prompt], limit: int) -> list[str]:
         return [reply["text"].strip() for reply in self._replies(prompts, [limit] * len(prompts))]
 
-    def _requests(self, tasks: Collection[Task]) -> Iterator[tuple[Path, Tokens]]:
+    def _requests(self, tasks: Collection[Task]) -> Iterator[tuple[Path, RequestSize]]:
         """Gives each request of a run by its place in the cache, with its size."""
         for task in tasks:
             for example in chain(task.test, task.validation):
@@ -109,7 +109,7 @@ class Server:
                 output_tokens = request.get("max_tokens") or request.get("max_completion_tokens") or inf
                 yield self.client.cache_path(request), (prompt_tokens, output_tokens)
 
-    def tokens(self, tasks: Collection[Task]) -> Tokens:
+    def tokens(self, tasks: Collection[Task]) -> RequestSize:
         """Gives the size of a whole run, cached or not."""
         return _total(dict(self._requests(tasks)).values())
 

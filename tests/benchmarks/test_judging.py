@@ -71,7 +71,8 @@ def test_only_the_papers_profile_lets_a_model_loop(smoke, method):
         return [sample["output"] for sample in smoke("copy", method=method, **settings, **more).samples()]
 
     assert all("red " * 20 in text for text in outputs(set={"no_repeat": None}))
-    assert all("red" in text and "red " * 18 not in text for text in outputs())
+    too_many = 18 if method == "t5" else 6  # It has only the ban on long runs.
+    assert all("red" in text and "red " * too_many not in text for text in outputs())
     assert resolve(Request.of(task="amasum", profile="paper")).tasks["amasum"].no_repeat is None
 
 
